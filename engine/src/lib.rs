@@ -1,0 +1,1 @@
+//! The reliable datagram endpoint, over any link.

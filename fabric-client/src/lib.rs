@@ -1,0 +1,1 @@
+//! A safe libfabric application interface, for the tests and the oxfab tool.

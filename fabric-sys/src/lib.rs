@@ -1,0 +1,1 @@
+//! The libfabric ABI, and the core's functions resolved at run time.

@@ -1,0 +1,1 @@
+//! Safe verbs, the EFA rings and the registration cache.

@@ -1,0 +1,1 @@
+//! The bridge between libfabric's C tables and Rust traits.

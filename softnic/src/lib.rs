@@ -1,0 +1,1 @@
+//! A software RDMA device beneath unmodified rdma-core.

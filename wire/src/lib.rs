@@ -1,0 +1,1 @@
+//! Packets of the EFA RDM protocol, version 4.
