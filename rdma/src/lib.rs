@@ -4,27 +4,34 @@
 //! order in which the owners let go. A failure in `Drop` is logged, never raised.
 
 mod ah;
+mod cache;
 mod cq;
 mod device;
+pub mod efa;
 mod error;
 mod event;
 mod fork;
 mod handle;
 mod inline;
 mod memory;
+mod pinned;
 mod port;
 mod qp;
 mod sysfs;
+mod thread;
 
 pub use ibverbs_sys as sys;
 
 pub use ah::AddressHandle;
+pub use cache::{CacheLimits, RegistrationCache};
 pub use cq::{CompletionChannel, CompletionQueue};
 pub use device::{Context, Device};
 pub use error::{Error, Result};
 pub use event::{AsyncEvent, EventKind};
 pub use handle::Handle;
 pub use memory::{Access, MemoryRegion, ProtectionDomain};
+pub use pinned::PinnedBuffer;
 pub use port::{Gid, GidEntry, GidKind, LinkLayer, Port};
 pub use qp::{DataOrder, QueuePair, QueuePairSpec};
 pub use sysfs::{PciAddress, PciInfo};
+pub use thread::spawn_quiet;

@@ -1,0 +1,124 @@
+//! The receive ring and its entries.
+
+use super::ring::Ring;
+use super::send::KEY_MASK;
+use super::{Piece, barrier};
+
+pub(super) const ENTRY_BYTES: usize = 16;
+
+const FIRST: u64 = 1 << 62;
+const LAST: u64 = 1 << 63;
+
+/// One piece of a receive buffer, as read back from the ring.
+pub(super) struct Entry {
+    pub id: u16,
+    pub piece: Piece,
+    pub is_last: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct ReceiveRing {
+    ring: Ring,
+    /// Entries written, and entries that the card has been told of.
+    written: usize,
+    announced: usize,
+}
+
+impl ReceiveRing {
+    pub fn new(ring: Ring) -> Self {
+        Self {
+            ring,
+            written: 0,
+            announced: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn waiting(&self) -> usize {
+        self.written.wrapping_sub(self.announced)
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: u16, pieces: &[Piece]) {
+        for (index, piece) in pieces.iter().enumerate() {
+            let first = if index == 0 { FIRST } else { 0 };
+            let last = if index + 1 == pieces.len() { LAST } else { 0 };
+            // No message is longer than the field, so the rest of a larger buffer goes unused.
+            let len = piece.len.min(u16::MAX.into());
+            let sizes =
+                u64::from(id) | u64::from(len) << 16 | u64::from(piece.key & KEY_MASK) << 32;
+            let entry = self.ring.entry(self.written.wrapping_mul(ENTRY_BYTES));
+            // SAFETY: the entry is inside the ring, and has two words.
+            unsafe {
+                entry
+                    .cast::<[u64; 2]>()
+                    .write([piece.address, sizes | first | last])
+            };
+            self.written = self.written.wrapping_add(1);
+        }
+    }
+
+    /// Hands the waiting entries to the card. False if they must be relayed instead.
+    #[inline(always)]
+    pub fn ring_doorbell(&mut self) -> bool {
+        if !self.ring.has_doorbell() {
+            return false;
+        }
+        barrier::before_doorbell();
+        self.ring.ring_doorbell((self.written as u16).into());
+        self.announced = self.written;
+        true
+    }
+
+    /// Reads the waiting entries back, from a ring in host memory.
+    pub fn take_waiting(&mut self) -> impl Iterator<Item = Entry> {
+        assert!(
+            !self.ring.has_doorbell(),
+            "the card's receive ring cannot be read"
+        );
+        let (waiting, first) = (self.waiting(), self.announced);
+        self.announced = self.written;
+        let ring = &self.ring;
+        (0..waiting).map(move |index| {
+            let entry = ring.entry(first.wrapping_add(index).wrapping_mul(ENTRY_BYTES));
+            // SAFETY: the entry is inside the ring, which is host memory.
+            let [address, sizes] = unsafe { entry.cast::<[u64; 2]>().read() };
+            Entry {
+                id: sizes as u16,
+                piece: Piece {
+                    address,
+                    len: u32::from((sizes >> 16) as u16),
+                    key: (sizes >> 32) as u32 & KEY_MASK,
+                },
+                is_last: sizes & LAST != 0,
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_are_marked_and_counted_one_by_one() {
+        let (mut memory, mut doorbell) = ([0u64; 8], 0);
+        // SAFETY: both outlive the ring's last use.
+        let ring = unsafe { Ring::mapped(memory.as_mut_ptr().cast(), 4, 16, &mut doorbell) };
+        let mut ring = ReceiveRing::new(ring.unwrap());
+        let piece = |address, len| Piece {
+            address,
+            len,
+            key: 0x12_3456,
+        };
+        ring.push(7, &[piece(0x1000, 0x28), piece(0x2000, 1 << 20)]);
+        ring.push(8, &[piece(0x3000, 0)]);
+        assert!(ring.ring_doorbell());
+        let expected = [
+            [0x1000, 0x4012_3456_0028_0007],
+            [0x2000, 0x8012_3456_ffff_0007],
+            [0x3000, 0xc012_3456_0000_0008],
+        ];
+        assert_eq!((&memory[..6], doorbell), (expected.as_flattened(), 3));
+    }
+}

@@ -1,0 +1,266 @@
+//! Carries ring entries between host memory and libefa, where the card's rings are out of reach.
+
+use std::collections::VecDeque;
+use std::ptr;
+
+use super::completion::{CompletionRing, Received};
+use super::receive::ReceiveRing;
+use super::send::SendRing;
+use super::{Capabilities, Card, Completion, Operation, Payload, Piece, Request, Status, dv};
+use crate::{CompletionQueue, Error, Gid, QueuePair, sys};
+
+/// The most completions that are relayed at once, and the size of the rings in host memory.
+pub(super) const BATCH: usize = 64;
+
+/// Calls a function from one of libefa's tables, whose first argument is the table's owner.
+macro_rules! call {
+    ($object:expr, $function:ident $(, $argument:expr)*) => {
+        (*$object).$function.expect(stringify!($function))($object $(, $argument)*)
+    };
+}
+
+#[derive(Debug)]
+pub(super) struct Relay {
+    qp: *mut sys::ibv_qp_ex,
+    /// Null unless the queue pair takes processing hints.
+    hints: *mut dv::Qp,
+    cq: *mut sys::ibv_cq_ex,
+    efa_cq: *mut dv::Cq,
+    reports_gid: bool,
+    reports_unsolicited: bool,
+    /// Error completions for work that libefa would not take.
+    refused: VecDeque<Completion>,
+    pieces: Vec<sys::ibv_sge>,
+    receives: Vec<sys::ibv_recv_wr>,
+}
+
+// SAFETY: the pointers are to verbs objects, which any one thread may use.
+unsafe impl Send for Relay {}
+
+impl Relay {
+    /// # Safety
+    /// `qp` and `cq` outlive the relay. Both come from `card`, and `qp` has the extended send calls.
+    pub unsafe fn new(
+        card: &Card,
+        qp: &QueuePair,
+        cq: &CompletionQueue,
+        takes_hints: bool,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (qp, cq) = (sys::ibv_qp_to_qp_ex(qp.as_ptr()), cq.as_ptr().cast());
+            let hints = card.libefa.qp_extension.filter(|_| takes_hints);
+            Self {
+                qp,
+                hints: hints.map_or(ptr::null_mut(), |extension| extension(qp)),
+                cq,
+                efa_cq: (card.libefa.cq_extension)(cq),
+                reports_gid: card.can(Capabilities::SOURCE_GID),
+                reports_unsolicited: card.can(Capabilities::UNSOLICITED_WRITE_RECV),
+                refused: VecDeque::new(),
+                pieces: Vec::new(),
+                receives: Vec::new(),
+            }
+        }
+    }
+
+    #[inline(never)]
+    pub fn send(&mut self, ring: &mut SendRing) {
+        let requests = ring.take_waiting();
+        // SAFETY: the queue pair is live, and whoever pushed each request vouched for it.
+        let status = unsafe {
+            call!(self.qp, wr_start);
+            requests.clone().for_each(|request| self.build(request));
+            call!(self.qp, wr_complete)
+        };
+        if let Err(error) = Error::check("ibv_wr_complete", status) {
+            log::warn!("{error}");
+            let refusal =
+                |request: Request<'_>| Completion::of_send(request.id, Status::QUEUE_PAIR_FAILED);
+            self.refused.extend(requests.map(refusal));
+        }
+    }
+
+    /// # Safety
+    /// A batch is open, and the request's route is live.
+    #[inline(always)]
+    unsafe fn build(&self, request: Request<'_>) {
+        let qp = self.qp;
+        let immediate = request.immediate.map(u32::to_be);
+        // SAFETY: the caller's promise. libefa copies all that it is pointed at.
+        unsafe {
+            (*qp).wr_id = request.id.into();
+            (*qp).wr_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
+            match (request.operation, immediate) {
+                (Operation::Send(_), None) => call!(qp, wr_send),
+                (Operation::Send(_), Some(data)) => call!(qp, wr_send_imm, data),
+                (Operation::Read(_, from), _) => call!(qp, wr_rdma_read, from.key, from.address),
+                (Operation::Write(_, to), None) => call!(qp, wr_rdma_write, to.key, to.address),
+                (Operation::Write(_, to), Some(data)) => {
+                    call!(qp, wr_rdma_write_imm, to.key, to.address, data)
+                }
+            }
+            let inline = |data: &[u8]| {
+                call!(
+                    qp,
+                    wr_set_inline_data,
+                    data.as_ptr().cast_mut().cast(),
+                    data.len()
+                )
+            };
+            match request.operation {
+                Operation::Send(Payload::Inline(data)) => inline(data),
+                Operation::Send(Payload::InlineBlock(block, len)) => inline(&block[..len]),
+                Operation::Send(Payload::Two(first, second)) => {
+                    call!(qp, wr_set_sge_list, 2, [sge(first), sge(second)].as_ptr());
+                }
+                Operation::Send(Payload::One(piece))
+                | Operation::Read(piece, _)
+                | Operation::Write(piece, _) => {
+                    call!(qp, wr_set_sge, piece.key, piece.address, piece.len);
+                }
+            }
+            if request.burst && !self.hints.is_null() {
+                ((*self.hints).set_processing_hints)(self.hints, 1);
+            }
+            let route = request.route;
+            let handle = ptr::with_exposed_provenance_mut(route.handle as usize);
+            call!(qp, wr_set_ud_addr, handle, route.qpn.into(), route.qkey);
+        }
+    }
+
+    #[inline(never)]
+    pub fn receive(&mut self, ring: &mut ReceiveRing) {
+        self.pieces.clear();
+        self.receives.clear();
+        // With room reserved, the pointers taken below stay good.
+        self.pieces.reserve(ring.waiting());
+        self.receives.reserve(ring.waiting());
+        let mut first_piece = 0;
+        for entry in ring.take_waiting() {
+            self.pieces.push(sge(entry.piece));
+            if entry.is_last {
+                let next = self
+                    .receives
+                    .as_mut_ptr()
+                    .wrapping_add(self.receives.len() + 1);
+                self.receives.push(sys::ibv_recv_wr {
+                    wr_id: entry.id.into(),
+                    next,
+                    sg_list: self.pieces.as_mut_ptr().wrapping_add(first_piece),
+                    num_sge: (self.pieces.len() - first_piece) as _,
+                });
+                first_piece = self.pieces.len();
+            }
+        }
+        let Some(last) = self.receives.last_mut() else {
+            return;
+        };
+        last.next = ptr::null_mut();
+
+        let (first, mut bad) = (self.receives.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the queue pair is live, and the list is whole.
+        let status = unsafe {
+            let qp = &raw mut (*self.qp).qp_base;
+            (*(*qp).context).ops.post_recv.expect("post_recv")(qp, first, &mut bad)
+        };
+        if let Err(error) = Error::check("ibv_post_recv", status) {
+            self.refuse_receives(error, bad);
+        }
+    }
+
+    #[cold]
+    fn refuse_receives(&mut self, error: Error, first_refused: *const sys::ibv_recv_wr) {
+        log::warn!("{error}");
+        let nothing = Received {
+            len: 0,
+            destination: 0,
+            qpn: 0,
+            immediate: None,
+            is_write: false,
+            is_unsolicited: false,
+        };
+        let refused = self
+            .receives
+            .iter()
+            .skip_while(|&receive| !ptr::eq(receive, first_refused));
+        self.refused.extend(refused.map(|receive| {
+            Completion::of_receive(receive.wr_id as u16, Status::QUEUE_PAIR_FAILED, &nothing)
+        }));
+    }
+
+    /// Fills the empty `ring` with what has completed, and says whether there was anything.
+    #[inline(never)]
+    pub fn poll(&mut self, ring: &mut CompletionRing) -> bool {
+        let mut attr = sys::ibv_poll_cq_attr::default();
+        // SAFETY: the queue is live, and entries are read only between the start and the end.
+        unsafe {
+            if call!(self.cq, start_poll, &mut attr) != 0 {
+                let refusal = self.refused.pop_front();
+                return refusal
+                    .map(|refusal| ring.fill(0, refusal, [0; 16]))
+                    .is_some();
+            }
+            for ahead in 0..BATCH {
+                let (completion, extension) = self.current();
+                ring.fill(ahead, completion, extension);
+                if ahead + 1 == BATCH || call!(self.cq, next_poll) != 0 {
+                    break;
+                }
+            }
+            call!(self.cq, end_poll);
+        }
+        true
+    }
+
+    /// # Safety
+    /// A poll is open, on an entry.
+    #[inline(always)]
+    unsafe fn current(&self) -> (Completion, [u8; 16]) {
+        let (cq, efa_cq) = (self.cq, self.efa_cq);
+        let mut extension = [0; 16];
+        // SAFETY: the caller's promise; each reader was asked for when the queue was made.
+        unsafe {
+            let id = (*cq).wr_id as u16;
+            let status = match (*cq).status {
+                sys::ibv_wc_status::IBV_WC_SUCCESS => Status::OK,
+                _ => Status(call!(cq, read_vendor_err) as u8),
+            };
+            let opcode = call!(cq, read_opcode);
+            if opcode & sys::ibv_wc_opcode::IBV_WC_RECV == 0 {
+                return (Completion::of_send(id, status), extension);
+            }
+            let is_write = opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
+            let has_immediate =
+                call!(cq, read_wc_flags) & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            let received = Received {
+                len: call!(cq, read_byte_len),
+                destination: call!(cq, read_slid) as u16,
+                qpn: call!(cq, read_src_qp) as u16,
+                immediate: has_immediate.then(|| u32::from_be(call!(cq, read_imm_data))),
+                is_write,
+                is_unsolicited: is_write
+                    && self.reports_unsolicited
+                    && ((*efa_cq).is_unsolicited)(efa_cq),
+            };
+            let completion = Completion::of_receive(id, status, &received);
+            if is_write {
+                extension[..2].copy_from_slice(&received.len.to_le_bytes()[2..]);
+            } else if completion.source_card().is_none() && self.reports_gid {
+                let mut gid = Gid::default().into();
+                ((*efa_cq).read_sgid)(efa_cq, &mut gid);
+                extension = Gid::from(gid).0;
+            }
+            (completion, extension)
+        }
+    }
+}
+
+#[inline(always)]
+fn sge(piece: Piece) -> sys::ibv_sge {
+    sys::ibv_sge {
+        addr: piece.address,
+        length: piece.len,
+        lkey: piece.key,
+    }
+}

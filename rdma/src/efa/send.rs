@@ -1,0 +1,368 @@
+//! The send ring and its entries.
+
+use std::ptr;
+
+use super::ring::Ring;
+use super::{Route, barrier};
+
+/// The data that fits in an entry of 64 bytes.
+pub const INLINE_BYTES: usize = 32;
+/// The data that fits in an entry of 128 bytes.
+pub const WIDE_INLINE_BYTES: usize = 80;
+
+pub(super) const ENTRY_BYTES: usize = 64;
+pub(super) const WIDE_ENTRY_BYTES: usize = 128;
+/// The card takes the low 24 bits of a local key.
+pub(super) const KEY_MASK: u32 = 0xff_ffff;
+
+// The first word: id, control bits, queue pair, and the piece count or inline length.
+const OPERATION_SHIFT: u32 = 16;
+const READ: u64 = 1 << OPERATION_SHIFT;
+const WRITE: u64 = 2 << OPERATION_SHIFT;
+const HAS_IMMEDIATE: u64 = 1 << 20;
+const INLINE: u64 = 1 << 21;
+const PHASE: u64 = 1 << 24;
+/// Describes a request, is its first and last entry, and wants a completion.
+const ALWAYS: u64 = 1 << 23 | 1 << 26 | 1 << 27 | 1 << 28;
+// The second word: immediate data, address handle and hints.
+const BURST_HINT: u64 = 1 << 48;
+
+/// Registered local memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Piece {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+impl Piece {
+    #[inline(always)]
+    fn words(self) -> [u64; 2] {
+        [pair(self.len, self.key & KEY_MASK), self.address]
+    }
+}
+
+/// Registered memory of the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// What a send carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Payload<'a> {
+    /// Carried in the entry, up to [`Queues::max_inline`](super::Queues::max_inline).
+    Inline(&'a [u8]),
+    /// As `Inline`, and cheaper: the first so many bytes of the block.
+    InlineBlock(&'a [u8; INLINE_BYTES], usize),
+    One(Piece),
+    Two(Piece, Piece),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation<'a> {
+    Send(Payload<'a>),
+    Read(Piece, Remote),
+    Write(Piece, Remote),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request<'a> {
+    /// Comes back in the completion.
+    pub id: u16,
+    pub route: Route,
+    pub operation: Operation<'a>,
+    /// For a send or a write.
+    pub immediate: Option<u32>,
+    /// Asks the card to favour packet rate over latency.
+    pub burst: bool,
+}
+
+impl<'a> Request<'a> {
+    #[inline(always)]
+    pub fn new(id: u16, route: Route, operation: Operation<'a>) -> Self {
+        Self {
+            id,
+            route,
+            operation,
+            immediate: None,
+            burst: false,
+        }
+    }
+}
+
+#[inline(always)]
+fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+#[inline(always)]
+fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
+    let (chunks, _) = bytes.as_chunks();
+    std::array::from_fn(|index| u64::from_le_bytes(chunks[index]))
+}
+
+#[derive(Debug)]
+pub(super) struct SendRing {
+    ring: Ring,
+    /// In bytes.
+    position: usize,
+    /// `ALWAYS`, and this lap's phase.
+    control: u64,
+    /// Lets the address handle's pointer into a reserved word, in host memory only.
+    handle_mask: u64,
+    /// Entries written, and how many of the last of them wait for the doorbell.
+    written: u16,
+    waiting: u16,
+    max_batch: u16,
+}
+
+impl SendRing {
+    pub fn new(ring: Ring, max_batch: u32) -> Self {
+        Self {
+            position: 0,
+            control: ALWAYS,
+            handle_mask: if ring.has_doorbell() { 0 } else { u64::MAX },
+            written: 0,
+            waiting: 0,
+            max_batch: max_batch.clamp(1, u16::MAX.into()) as u16,
+            ring,
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_waiting(&self) -> bool {
+        self.waiting != 0
+    }
+
+    #[inline(always)]
+    pub fn batch_is_full(&self) -> bool {
+        self.waiting == self.max_batch
+    }
+
+    /// Writes one entry in ascending whole words, so that it leaves as one bus transaction.
+    #[inline(always)]
+    pub fn push(&mut self, request: Request<'_>) {
+        let mut tail = [0; 8];
+        let (kind, count, body) = match request.operation {
+            Operation::Send(Payload::InlineBlock(block, len)) => (INLINE, len, words(block)),
+            Operation::Send(Payload::Inline(data)) => {
+                let mut padded = [0; WIDE_ENTRY_BYTES - INLINE_BYTES];
+                padded[..data.len()].copy_from_slice(data);
+                tail = words(&padded[INLINE_BYTES..]);
+                (INLINE, data.len(), words(&padded))
+            }
+            Operation::Send(Payload::One(piece)) => (0, 1, join(piece.words(), [0; 2])),
+            Operation::Send(Payload::Two(first, second)) => {
+                (0, 2, join(first.words(), second.words()))
+            }
+            Operation::Read(local, remote) => (READ, 1, rdma(local, remote)),
+            Operation::Write(local, remote) => (WRITE, 1, rdma(local, remote)),
+        };
+        let route = request.route;
+        let flag = |on, bit| if on { bit } else { 0 };
+        let head = [
+            self.control
+                | kind
+                | flag(request.immediate.is_some(), HAS_IMMEDIATE)
+                | pair(request.id.into(), route.qpn.into())
+                | (count as u64) << 48,
+            pair(request.immediate.unwrap_or(0), route.destination.into())
+                | flag(request.burst, BURST_HINT),
+            route.qkey.into(),
+            route.handle & self.handle_mask,
+        ];
+
+        if self.waiting == 0 {
+            // The last doorbell must reach the card before the next batch does.
+            barrier::flush_combined_writes();
+        }
+        let (entry, entry_size) = (self.ring.entry(self.position), self.ring.entry_size);
+        // SAFETY: the entry is inside the ring and has `entry_size` bytes, at least 64.
+        unsafe {
+            store(entry, head);
+            store(entry.add(4), body);
+            if entry_size == WIDE_ENTRY_BYTES {
+                store(entry.add(8), tail);
+            }
+        }
+        self.position = self.position.wrapping_add(entry_size);
+        if self.ring.starts_lap(self.position) {
+            self.control ^= PHASE;
+        }
+        self.written = self.written.wrapping_add(1);
+        self.waiting += 1;
+    }
+
+    /// Hands the waiting entries to the card. False if they must be relayed instead.
+    #[inline(always)]
+    pub fn ring_doorbell(&mut self) -> bool {
+        if !self.ring.has_doorbell() {
+            return false;
+        }
+        barrier::flush_combined_writes();
+        self.ring.ring_doorbell(self.written.into());
+        self.waiting = 0;
+        true
+    }
+
+    /// Reads the waiting entries back, from a ring in host memory.
+    pub fn take_waiting(&mut self) -> impl Iterator<Item = Request<'_>> + Clone {
+        assert!(
+            !self.ring.has_doorbell(),
+            "the card's send ring cannot be read"
+        );
+        let waiting = usize::from(std::mem::take(&mut self.waiting));
+        let (ring, end) = (&self.ring, self.position);
+        (0..waiting).map(move |index| {
+            let entry = ring.entry(end.wrapping_sub((waiting - index) * ring.entry_size));
+            // SAFETY: the entry is host memory, which nothing writes while `self` is borrowed.
+            decode(unsafe { &*ptr::slice_from_raw_parts(entry.cast(), ring.entry_size) })
+        })
+    }
+}
+
+#[inline(always)]
+fn join([a, b]: [u64; 2], [c, d]: [u64; 2]) -> [u64; 4] {
+    [a, b, c, d]
+}
+
+#[inline(always)]
+fn rdma(local: Piece, remote: Remote) -> [u64; 4] {
+    join([pair(local.len, remote.key), remote.address], local.words())
+}
+
+/// # Safety
+/// `N` words at `to` are writable.
+#[inline(always)]
+unsafe fn store<const N: usize>(to: *mut u64, words: [u64; N]) {
+    for (index, word) in words.into_iter().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { to.add(index).write_volatile(word) };
+    }
+}
+
+#[inline(always)]
+fn decode(entry: &[u8]) -> Request<'_> {
+    let [control, target, qkey, handle, a, b, c, d] = words(entry);
+    let piece = |sizes: u64, address| Piece {
+        address,
+        len: sizes as u32,
+        key: (sizes >> 32) as u32,
+    };
+    let remote = Remote {
+        address: b,
+        key: (a >> 32) as u32,
+    };
+    let count = (control >> 48) as usize;
+    let operation = match control & (READ | WRITE | INLINE) {
+        READ => Operation::Read(piece(c, d), remote),
+        WRITE => Operation::Write(piece(c, d), remote),
+        INLINE => Operation::Send(Payload::Inline(&entry[INLINE_BYTES..][..count])),
+        _ if count == 1 => Operation::Send(Payload::One(piece(a, b))),
+        _ => Operation::Send(Payload::Two(piece(a, b), piece(c, d))),
+    };
+    Request {
+        id: control as u16,
+        route: Route {
+            handle,
+            qkey: qkey as u32,
+            qpn: (control >> 32) as u16,
+            destination: (target >> 32) as u16,
+        },
+        operation,
+        immediate: (control & HAS_IMMEDIATE != 0).then_some(target as u32),
+        burst: target & BURST_HINT != 0,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROUTE: Route = Route {
+        handle: 0xdead_0000,
+        qkey: 0x1122_3344,
+        qpn: 0x0506,
+        destination: 0x0708,
+    };
+    const LOCAL: Piece = Piece {
+        address: 0x7f00_0000_1000,
+        len: 0x2000,
+        key: 0xab_cdef,
+    };
+    const REMOTE: Remote = Remote {
+        address: 0x5500_0000_2000,
+        key: 0x8765_4321,
+    };
+
+    /// A card's ring of two entries, and its doorbell.
+    fn card_ring(memory: &mut [u64; 16], doorbell: &mut u32) -> SendRing {
+        // SAFETY: each test keeps both alive, and reads them only after its last push.
+        let ring = unsafe { Ring::mapped(memory.as_mut_ptr().cast(), 2, 64, doorbell) };
+        SendRing::new(ring.unwrap(), 1)
+    }
+
+    #[test]
+    fn a_write_with_data_has_the_cards_layout() {
+        let (mut memory, mut doorbell) = ([0; 16], 0);
+        let mut ring = card_ring(&mut memory, &mut doorbell);
+        ring.push(Request {
+            immediate: Some(0xcafe_f00d),
+            ..Request::new(0x0102, ROUTE, Operation::Write(LOCAL, REMOTE))
+        });
+        assert!(ring.batch_is_full() && ring.ring_doorbell());
+        let expected = [
+            0x0001_0506_1c92_0102,
+            0x0000_0708_cafe_f00d,
+            0x1122_3344,
+            0,
+            0x8765_4321_0000_2000,
+            REMOTE.address,
+            0x00ab_cdef_0000_2000,
+            LOCAL.address,
+        ];
+        assert_eq!((&memory[..8], doorbell), (&expected[..], 1));
+    }
+
+    #[test]
+    fn the_phase_flips_each_lap_and_the_count_wraps() {
+        let (mut memory, mut doorbell) = ([0; 16], 0);
+        let mut ring = card_ring(&mut memory, &mut doorbell);
+        for _ in 0..(1 << 16) + 3 {
+            ring.push(Request::new(0, ROUTE, Operation::Send(Payload::One(LOCAL))));
+            ring.ring_doorbell();
+        }
+        assert_eq!(
+            (memory[0] & PHASE, memory[8] & PHASE, doorbell),
+            (PHASE, 0, 3)
+        );
+    }
+
+    #[test]
+    fn entries_in_host_memory_read_back_across_the_wrap() {
+        let data: Vec<u8> = (0..80).collect();
+        for (entry_size, inline) in [(64, 32), (128, 80)] {
+            let mut ring = SendRing::new(Ring::in_host_memory(8, entry_size), 8);
+            let requests = [
+                Operation::Send(Payload::Inline(&[])),
+                Operation::Send(Payload::Inline(&data[..inline])),
+                Operation::Send(Payload::One(LOCAL)),
+                Operation::Send(Payload::Two(Piece::default(), LOCAL)),
+                Operation::Read(LOCAL, REMOTE),
+                Operation::Write(LOCAL, REMOTE),
+            ]
+            .map(|operation| Request {
+                immediate: Some(0),
+                burst: true,
+                ..Request::new(u16::MAX, ROUTE, operation)
+            });
+            for _ in 0..3 {
+                requests.into_iter().for_each(|request| ring.push(request));
+                assert!(!ring.ring_doorbell());
+                assert_eq!(ring.take_waiting().collect::<Vec<_>>(), requests);
+            }
+        }
+    }
+}
