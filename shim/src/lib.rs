@@ -1,1 +1,5 @@
 //! The bridge between libfabric's C tables and Rust traits.
+
+mod api;
+
+pub use api::*;

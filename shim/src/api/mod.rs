@@ -1,0 +1,17 @@
+//! What a provider implements, and the values that cross the boundary.
+
+mod buffer;
+mod completion;
+mod error;
+mod flags;
+mod info;
+mod objects;
+mod transfer;
+
+pub use buffer::*;
+pub use completion::*;
+pub use error::*;
+pub use flags::*;
+pub use info::*;
+pub use objects::*;
+pub use transfer::*;
