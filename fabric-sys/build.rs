@@ -25,11 +25,7 @@ impl ParseCallbacks for MacroTypes {
     fn int_macro(&self, name: &str, _value: i64) -> Option<IntKind> {
         let is_errno = name == "FI_SUCCESS" || name.starts_with("FI_E") && name != "FI_EVENT";
         let is_mr_mode = name.starts_with("FI_MR_");
-        Some(if is_errno || is_mr_mode {
-            IntKind::Int
-        } else {
-            IntKind::U64
-        })
+        Some(if is_errno || is_mr_mode { IntKind::Int } else { IntKind::U64 })
     }
 }
 
@@ -38,10 +34,7 @@ fn retype_anonymous_enum(source: &str, member: &str, rust_type: &str) -> String 
         .split_once(&format!("pub const {member}: "))
         .unwrap_or_else(|| panic!("libfabric's headers lack {member}"));
     let alias = rest.split(' ').next().unwrap_or_default();
-    source.replace(
-        &format!("pub type {alias} = ::std::os::raw::c_uint;"),
-        &format!("pub type {alias} = {rust_type};"),
-    )
+    source.replace(&format!("pub type {alias} = ::std::os::raw::c_uint;"), &format!("pub type {alias} = {rust_type};"))
 }
 
 fn main() {

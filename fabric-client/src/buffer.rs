@@ -24,11 +24,7 @@ unsafe impl Sync for Buf {}
 
 impl Buf {
     /// A null pointer with no length.
-    pub const NULL: Self = Self {
-        start: null_mut(),
-        len: 0,
-        desc: null_mut(),
-    };
+    pub const NULL: Self = Self { start: null_mut(), len: 0, desc: null_mut() };
 
     /// Zeroed memory, aligned to a page if it is at least that long and to 128 bytes otherwise.
     pub fn new(len: usize) -> Self {
@@ -39,21 +35,13 @@ impl Buf {
         if start.is_null() {
             handle_alloc_error(layout);
         }
-        Self {
-            start: start.cast(),
-            len,
-            desc: null_mut(),
-        }
+        Self { start: start.cast(), len, desc: null_mut() }
     }
 
     /// # Safety
     /// The range stays valid while this value, its copies and operations on them are in use.
     pub unsafe fn from_raw(start: *mut c_void, len: usize) -> Self {
-        Self {
-            start,
-            len,
-            desc: null_mut(),
-        }
+        Self { start, len, desc: null_mut() }
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Self {
@@ -81,37 +69,25 @@ impl Buf {
     #[inline]
     pub fn slice(self, offset: usize, len: usize) -> Self {
         assert!(offset <= self.len && len <= self.len - offset);
-        Self {
-            start: self.start.wrapping_byte_add(offset),
-            len,
-            ..self
-        }
+        Self { start: self.start.wrapping_byte_add(offset), len, ..self }
     }
 
     /// The same memory without its descriptor.
     pub fn unregistered(self) -> Self {
-        Self {
-            desc: null_mut(),
-            ..self
-        }
+        Self { desc: null_mut(), ..self }
     }
 
     /// Cuts the range into `count` consecutive pieces of nearly equal length.
     pub fn split(self, count: usize) -> Vec<Self> {
         let edge = |index| self.len * index / count;
-        (0..count)
-            .map(|i| self.slice(edge(i), edge(i + 1) - edge(i)))
-            .collect()
+        (0..count).map(|i| self.slice(edge(i), edge(i + 1) - edge(i))).collect()
     }
 
     /// Copies `bytes` to the start of the range.
     pub fn write(self, bytes: &[u8]) {
         assert!(bytes.len() <= self.len);
         // SAFETY: in bounds, and no reference points into the range.
-        unsafe {
-            self.as_ptr()
-                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        }
+        unsafe { self.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 
     pub fn fill(self, byte: u8) {
@@ -122,11 +98,14 @@ impl Buf {
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len];
         // SAFETY: both ranges are valid for `len` bytes.
-        unsafe {
-            self.as_ptr()
-                .copy_to_nonoverlapping(bytes.as_mut_ptr(), self.len)
-        };
+        unsafe { self.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), self.len) };
         bytes
+    }
+
+    /// Reads every byte, as an application that uses a message would.
+    pub fn checksum(self) -> u8 {
+        // SAFETY: each byte is in the range.
+        (0..self.len).fold(0, |sum, index| sum ^ unsafe { self.as_ptr().add(index).read() })
     }
 
     /// One load of the aligned word at `offset`, as a reader that polls memory makes.
@@ -163,10 +142,7 @@ impl Iov {
         assert!(pieces.len() <= MAX_PIECES);
         let piece = |index| pieces.get(index).copied().unwrap_or(Buf::NULL);
         Self {
-            ranges: std::array::from_fn(|i| iovec {
-                iov_base: piece(i).start,
-                iov_len: piece(i).len / size,
-            }),
+            ranges: std::array::from_fn(|i| iovec { iov_base: piece(i).start, iov_len: piece(i).len / size }),
             descs: std::array::from_fn(|i| piece(i).desc),
             count: pieces.len(),
         }

@@ -1,6 +1,7 @@
 //! Fabrics, domains, address vectors and memory regions.
 
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_sys::*;
 
@@ -37,10 +38,7 @@ impl Fabric {
 impl Domain {
     /// An empty table.
     pub fn av(&self) -> Result<Av> {
-        self.av_with(fi_av_attr {
-            type_: FI_AV_TABLE,
-            ..Default::default()
-        })
+        self.av_with(fi_av_attr { type_: FI_AV_TABLE, ..Default::default() })
     }
 
     pub fn av_with(&self, mut attr: fi_av_attr) -> Result<Av> {
@@ -56,22 +54,17 @@ impl Domain {
     }
 
     pub fn register_with(&self, buf: Buf, access: u64, flags: u64) -> Result<Mr> {
-        let mut raw = null_mut();
-        call!(self.raw, mr => reg(buf.start, buf.len, access, 0, 0, flags, &mut raw, null_mut()))?;
+        // For providers that leave the choice of keys to the application.
+        static KEYS: AtomicU64 = AtomicU64::new(1);
+        let (key, mut raw) = (KEYS.fetch_add(1, Ordering::Relaxed), null_mut());
+        call!(self.raw, mr => reg(buf.start, buf.len, access, 0, key, flags, &mut raw, null_mut()))?;
         Ok(self.region(raw, buf))
     }
 
     /// `fi_mr_regattr`, with `buf` as the one range.
     pub fn register_attr(&self, buf: Buf, attr: fi_mr_attr, flags: u64) -> Result<Mr> {
-        let range = iovec {
-            iov_base: buf.start,
-            iov_len: buf.len,
-        };
-        let attr = fi_mr_attr {
-            mr_iov: &range,
-            iov_count: 1,
-            ..attr
-        };
+        let range = iovec { iov_base: buf.start, iov_len: buf.len };
+        let attr = fi_mr_attr { mr_iov: &range, iov_count: 1, ..attr };
         let mut raw = null_mut();
         call!(self.raw, mr => regattr(&attr, flags, &mut raw))?;
         Ok(self.region(raw, buf))
@@ -79,24 +72,11 @@ impl Domain {
 
     fn region(&self, raw: *mut fid_mr, buf: Buf) -> Mr {
         // SAFETY: the provider has just returned it.
-        let fid_mr {
-            mem_desc: desc,
-            key,
-            ..
-        } = unsafe { *raw };
-        Mr {
-            registration: Registration::adopt(raw, Some(self)),
-            buf: Buf { desc, ..buf },
-            key,
-        }
+        let fid_mr { mem_desc: desc, key, .. } = unsafe { *raw };
+        Mr { registration: Registration::adopt(raw, Some(self)), buf: Buf { desc, ..buf }, key }
     }
 
-    pub fn query_atomic(
-        &self,
-        datatype: fi_datatype,
-        op: fi_op,
-        flags: u64,
-    ) -> Result<fi_atomic_attr> {
+    pub fn query_atomic(&self, datatype: fi_datatype, op: fi_op, flags: u64) -> Result<fi_atomic_attr> {
         let mut attr = fi_atomic_attr::default();
         call!(self.raw, ops => query_atomic(datatype, op, &mut attr, flags))?;
         Ok(attr)
@@ -107,10 +87,7 @@ impl Av {
     pub fn insert(&self, name: &[u8]) -> Result<fi_addr_t> {
         match self.insert_many(name, 1, 0)?[..] {
             [addr] if addr != FI_ADDR_NOTAVAIL => Ok(addr),
-            _ => Err(Error {
-                call: "insert",
-                code: FI_EADDRNOTAVAIL,
-            }),
+            _ => Err(Error { call: "insert", code: FI_EADDRNOTAVAIL }),
         }
     }
 
@@ -136,8 +113,7 @@ impl Av {
     pub fn straddr(&self, name: &[u8]) -> String {
         let mut space = [0; 256];
         let mut len = space.len();
-        let string =
-            invoke!(self.raw, ops => straddr(name.as_ptr().cast(), space.as_mut_ptr(), &mut len));
+        let string = invoke!(self.raw, ops => straddr(name.as_ptr().cast(), space.as_mut_ptr(), &mut len));
         // SAFETY: null or a C string.
         unsafe { text(string) }
     }
@@ -161,29 +137,19 @@ pub struct Remote {
 
 impl Remote {
     pub fn offset(self, bytes: usize) -> Self {
-        Self {
-            addr: self.addr + bytes as u64,
-            ..self
-        }
+        Self { addr: self.addr + bytes as u64, ..self }
     }
 
     /// An entry for [`crate::Msg::remote`]. For atomics, `len` counts elements.
     pub fn range(self, len: usize) -> fi_rma_iov {
-        fi_rma_iov {
-            addr: self.addr,
-            len,
-            key: self.key,
-        }
+        fi_rma_iov { addr: self.addr, len, key: self.key }
     }
 }
 
 impl Mr {
     /// How a peer names the start of this region, under `FI_MR_VIRT_ADDR`.
     pub fn remote(&self) -> Remote {
-        Remote {
-            addr: self.buf.addr() as u64,
-            key: self.key,
-        }
+        Remote { addr: self.buf.addr() as u64, key: self.key }
     }
 
     pub fn raw(&self) -> *mut fid_mr {

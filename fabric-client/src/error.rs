@@ -30,22 +30,12 @@ impl Error {
 }
 
 pub(crate) fn core() -> Result<&'static Library> {
-    fabric_sys::library().map_err(|_| Error {
-        call: "dlopen",
-        code: libc::ELIBACC,
-    })
+    fabric_sys::library().map_err(|_| Error { call: "dlopen", code: libc::ELIBACC })
 }
 
 #[inline(always)]
 pub(crate) fn check(call: &'static str, status: isize) -> Result<usize> {
-    if status < 0 {
-        Err(Error {
-            call,
-            code: -status as c_int,
-        })
-    } else {
-        Ok(status as usize)
-    }
+    if status < 0 { Err(Error { call, code: -status as c_int }) } else { Ok(status as usize) }
 }
 
 /// # Safety

@@ -35,10 +35,7 @@ struct Entry {
 
 impl Fabric {
     pub fn eq(&self, wait_obj: fi_wait_obj) -> Result<Eq> {
-        let mut attr = fi_eq_attr {
-            wait_obj,
-            ..Default::default()
-        };
+        let mut attr = fi_eq_attr { wait_obj, ..Default::default() };
         let mut raw = null_mut();
         call!(self.raw(), ops => eq_open(&mut attr, &mut raw, null_mut()))?;
         Ok(Eq::adopt(raw, Some(self)))
@@ -47,40 +44,23 @@ impl Fabric {
 
 impl Eq {
     pub fn next(&self) -> Result<Option<Event>> {
-        self.take(
-            |kind, entry| call!(self.raw, ops => read(kind, entry.cast(), size_of::<Entry>(), 0)),
-        )
+        self.take(|kind, entry| call!(self.raw, ops => read(kind, entry.cast(), size_of::<Entry>(), 0)))
     }
 
     pub fn wait(&self, timeout_ms: c_int) -> Result<Option<Event>> {
         self.take(|kind, entry| call!(self.raw, ops => sread(kind, entry.cast(), size_of::<Entry>(), timeout_ms, 0)))
     }
 
-    fn take(
-        &self,
-        read: impl FnOnce(*mut u32, *mut Entry) -> Result<usize>,
-    ) -> Result<Option<Event>> {
+    fn take(&self, read: impl FnOnce(*mut u32, *mut Entry) -> Result<usize>) -> Result<Option<Event>> {
         let mut kind = 0;
-        let mut entry = Entry {
-            fid: 0,
-            info: null_mut(),
-            data: [0; 256],
-        };
+        let mut entry = Entry { fid: 0, info: null_mut(), data: [0; 256] };
         let len = match read(&mut kind, &mut entry) {
             Ok(len) => len,
-            Err(Error {
-                code: FI_EAGAIN, ..
-            }) => return Ok(None),
-            Err(Error {
-                code: FI_EAVAIL, ..
-            }) => return self.failure().map(Some),
+            Err(Error { code: FI_EAGAIN, .. }) => return Ok(None),
+            Err(Error { code: FI_EAVAIL, .. }) => return self.failure().map(Some),
             Err(error) => return Err(error),
         };
-        let mut event = Event {
-            kind,
-            fid: entry.fid,
-            ..Default::default()
-        };
+        let mut event = Event { kind, fid: entry.fid, ..Default::default() };
         event.data = entry.data[..len.saturating_sub(size_of::<fi_eq_cm_entry>())].to_vec();
         if kind == FI_CONNREQ {
             let core = core()?;
@@ -93,28 +73,15 @@ impl Eq {
 
     fn failure(&self) -> Result<Event> {
         let mut data = vec![0u8; 1024];
-        let mut entry = fi_eq_err_entry {
-            err_data: data.as_mut_ptr().cast(),
-            err_data_size: data.len(),
-            ..Default::default()
-        };
+        let mut entry =
+            fi_eq_err_entry { err_data: data.as_mut_ptr().cast(), err_data_size: data.len(), ..Default::default() };
         call!(self.raw, ops => readerr(&mut entry, 0))?;
         let mut space = [0; 1024];
-        let details = if entry.err_data_size == 0 {
-            null_mut()
-        } else {
-            entry.err_data
-        };
+        let details = if entry.err_data_size == 0 { null_mut() } else { entry.err_data };
         let message = invoke!(self.raw, ops => strerror(entry.prov_errno, details, space.as_mut_ptr(), space.len()));
         // SAFETY: null or a C string.
         let message = unsafe { text(message) };
         data.truncate(entry.err_data_size);
-        Ok(Event {
-            fid: entry.fid as usize,
-            err: entry.err,
-            message,
-            data,
-            ..Default::default()
-        })
+        Ok(Event { fid: entry.fid as usize, err: entry.err, message, data, ..Default::default() })
     }
 }

@@ -20,14 +20,9 @@ pub fn settings() -> Result<Vec<(String, fi_param_type)>> {
     let (mut list, mut count) = (null_mut(), 0);
     // SAFETY: the list has `count` entries and is released once, after its last use.
     unsafe {
-        check(
-            "getparams",
-            (core.fi_getparams)(&mut list, &mut count) as isize,
-        )?;
+        check("getparams", (core.fi_getparams)(&mut list, &mut count) as isize)?;
         let entries = (0..count as usize).map(|index| *list.add(index));
-        let settings = entries
-            .map(|entry| (text(entry.name), entry.type_))
-            .collect();
+        let settings = entries.map(|entry| (text(entry.name), entry.type_)).collect();
         (core.fi_freeparams)(list);
         Ok(settings)
     }
@@ -121,31 +116,17 @@ impl Info {
     }
 
     /// `fi_getinfo` with these hints.
-    pub fn query(
-        &self,
-        node: Option<&str>,
-        service: Option<&str>,
-        flags: u64,
-    ) -> Result<Vec<Self>> {
+    pub fn query(&self, node: Option<&str>, service: Option<&str>, flags: u64) -> Result<Vec<Self>> {
         let core = core()?;
-        let invalid = |_| Error {
-            call: "getinfo",
-            code: FI_EINVAL,
-        };
+        let invalid = |_| Error { call: "getinfo", code: FI_EINVAL };
         let node = node.map(CString::new).transpose().map_err(invalid)?;
         let service = service.map(CString::new).transpose().map_err(invalid)?;
         let pointer = |s: &Option<CString>| s.as_ref().map_or(null(), |s| s.as_ptr());
         let (mut list, mut found) = (null_mut(), Vec::new());
         // SAFETY: the arguments outlive the call; the list is walked and then released once.
         unsafe {
-            let status = (core.fi_getinfo)(
-                self.api_version,
-                pointer(&node),
-                pointer(&service),
-                flags,
-                self.raw,
-                &mut list,
-            );
+            let status =
+                (core.fi_getinfo)(self.api_version, pointer(&node), pointer(&service), flags, self.raw, &mut list);
             check("getinfo", status as isize)?;
             let mut entry = list;
             while !entry.is_null() {
@@ -162,10 +143,7 @@ impl Info {
     }
 
     pub fn first(&self) -> Result<Self> {
-        let none = Error {
-            call: "getinfo",
-            code: FI_ENODATA,
-        };
+        let none = Error { call: "getinfo", code: FI_ENODATA };
         self.all()?.into_iter().next().ok_or(none)
     }
 
@@ -248,13 +226,6 @@ impl std::fmt::Debug for Info {
         let core = core().map_err(|_| std::fmt::Error)?;
         let mut space = vec![0; 16384];
         // SAFETY: the core writes a C string of at most the given length.
-        f.write_str(&unsafe {
-            text((core.fi_tostr_r)(
-                space.as_mut_ptr(),
-                space.len(),
-                self.raw.cast(),
-                FI_TYPE_INFO,
-            ))
-        })
+        f.write_str(&unsafe { text((core.fi_tostr_r)(space.as_mut_ptr(), space.len(), self.raw.cast(), FI_TYPE_INFO)) })
     }
 }

@@ -24,6 +24,7 @@ mod object;
 
 mod atomic;
 mod buffer;
+mod call;
 mod domain;
 mod endpoint;
 mod error;
@@ -35,6 +36,7 @@ mod transfer;
 
 pub use atomic::Atomic;
 pub use buffer::{Buf, Iov};
+pub use call::{Call, Family, Form, Operands};
 pub use domain::{Av, Domain, Fabric, Mr, Remote};
 pub use endpoint::{Endpoint, PassiveEndpoint, SharedTx};
 pub use error::{Error, Result};

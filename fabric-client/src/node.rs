@@ -19,13 +19,7 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Self {
-        Self {
-            format: FI_CQ_FORMAT_TAGGED,
-            cq_size: 0,
-            wait_obj: FI_WAIT_NONE,
-            bind_flags: 0,
-            one_cq: false,
-        }
+        Self { format: FI_CQ_FORMAT_TAGGED, cq_size: 0, wait_obj: FI_WAIT_NONE, bind_flags: 0, one_cq: false }
     }
 }
 
@@ -57,13 +51,7 @@ impl Node {
 
     /// Another endpoint, not yet enabled, that shares this one's domain and address vector.
     pub fn sibling(&self, setup: &Setup) -> Result<Self> {
-        Self::assemble(
-            self.info.clone(),
-            self.fabric.clone(),
-            self.domain.clone(),
-            self.av.clone(),
-            setup,
-        )
+        Self::assemble(self.info.clone(), self.fabric.clone(), self.domain.clone(), self.av.clone(), setup)
     }
 
     fn assemble(info: Info, fabric: Fabric, domain: Domain, av: Av, setup: &Setup) -> Result<Self> {
@@ -74,15 +62,7 @@ impl Node {
         ep.bind(&av, 0)?;
         ep.bind(&tx, FI_TRANSMIT | setup.bind_flags)?;
         ep.bind(&rx, FI_RECV | setup.bind_flags)?;
-        Ok(Self {
-            ep,
-            tx,
-            rx,
-            av,
-            domain,
-            fabric,
-            info,
-        })
+        Ok(Self { ep, tx, rx, av, domain, fabric, info })
     }
 
     /// Inserts `other` into this node's address vector.

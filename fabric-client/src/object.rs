@@ -89,10 +89,7 @@ impl Owner {
     }
 
     pub(crate) fn close(owner: Arc<Self>) -> Result {
-        let busy = Error {
-            call: "close",
-            code: FI_EBUSY,
-        };
+        let busy = Error { call: "close", code: FI_EBUSY };
         Arc::into_inner(owner).ok_or(busy)?.close_once()
     }
 

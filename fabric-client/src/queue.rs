@@ -40,12 +40,7 @@ pub type Outcome = std::result::Result<Completion, Box<Failure>>;
 
 impl Domain {
     pub fn cq(&self, format: fi_cq_format, size: usize, wait_obj: fi_wait_obj) -> Result<Cq> {
-        self.cq_with(fi_cq_attr {
-            format,
-            size,
-            wait_obj,
-            ..Default::default()
-        })
+        self.cq_with(fi_cq_attr { format, size, wait_obj, ..Default::default() })
     }
 
     pub fn cq_with(&self, mut attr: fi_cq_attr) -> Result<Cq> {
@@ -55,10 +50,7 @@ impl Domain {
     }
 
     pub fn counter(&self, wait_obj: fi_wait_obj) -> Result<Counter> {
-        let mut attr = fi_cntr_attr {
-            wait_obj,
-            ..Default::default()
-        };
+        let mut attr = fi_cntr_attr { wait_obj, ..Default::default() };
         let mut raw = null_mut();
         call!(self.raw(), ops => cntr_open(&mut attr, &mut raw, null_mut()))?;
         Ok(Counter::adopt(raw, Some(self)))
@@ -91,10 +83,7 @@ impl Cq {
     ) -> Result<Option<Outcome>> {
         let (mut entry, mut source) = (fi_cq_tagged_entry::default(), FI_ADDR_NOTAVAIL);
         match read(&mut entry, &mut source) {
-            Ok(0)
-            | Err(Error {
-                code: FI_EAGAIN, ..
-            }) => Ok(None),
+            Ok(0) | Err(Error { code: FI_EAGAIN, .. }) => Ok(None),
             Ok(_) => Ok(Some(Ok(Completion {
                 context: entry.op_context as usize,
                 flags: entry.flags,
@@ -104,9 +93,7 @@ impl Cq {
                 tag: entry.tag,
                 source,
             }))),
-            Err(Error {
-                code: FI_EAVAIL, ..
-            }) => Ok(Some(Err(self.failure()?.into()))),
+            Err(Error { code: FI_EAVAIL, .. }) => Ok(Some(Err(self.failure()?.into()))),
             Err(error) => Err(error),
         }
     }
@@ -131,11 +118,7 @@ impl Cq {
         // SAFETY: the entry has the newest layout and describes its buffer.
         unsafe { self.readerr(&mut entry) }?;
         let mut space = [0; 1024];
-        let details = if entry.err_data_size == 0 {
-            null_mut()
-        } else {
-            entry.err_data
-        };
+        let details = if entry.err_data_size == 0 { null_mut() } else { entry.err_data };
         let message = invoke!(self.raw, ops => strerror(entry.prov_errno, details, space.as_mut_ptr(), space.len()));
         // SAFETY: null or a C string.
         let message = unsafe { text(message) };

@@ -19,15 +19,7 @@ pub struct Msg<'a> {
 impl<'a> Msg<'a> {
     #[inline(always)]
     pub fn new(iov: &'a Iov, addr: fi_addr_t, context: usize) -> Self {
-        Self {
-            iov,
-            addr,
-            context,
-            data: 0,
-            tag: 0,
-            ignore: 0,
-            remote: &[],
-        }
+        Self { iov, addr, context, data: 0, tag: 0, ignore: 0, remote: &[] }
     }
 
     #[inline(always)]
@@ -44,48 +36,16 @@ impl<'a> Msg<'a> {
 
     #[inline(always)]
     fn tagged(&self) -> fi_msg_tagged {
-        let fi_msg {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            context,
-            data,
-        } = self.plain();
+        let fi_msg { msg_iov, desc, iov_count, addr, context, data } = self.plain();
         let Self { tag, ignore, .. } = *self;
-        fi_msg_tagged {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            tag,
-            ignore,
-            context,
-            data,
-        }
+        fi_msg_tagged { msg_iov, desc, iov_count, addr, tag, ignore, context, data }
     }
 
     #[inline(always)]
     pub(crate) fn rma(&self) -> fi_msg_rma {
-        let fi_msg {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            context,
-            data,
-        } = self.plain();
+        let fi_msg { msg_iov, desc, iov_count, addr, context, data } = self.plain();
         let (rma_iov, rma_iov_count) = (self.remote.as_ptr(), self.remote.len());
-        fi_msg_rma {
-            msg_iov,
-            desc,
-            iov_count,
-            addr,
-            rma_iov,
-            rma_iov_count,
-            context,
-            data,
-        }
+        fi_msg_rma { msg_iov, desc, iov_count, addr, rma_iov, rma_iov_count, context, data }
     }
 }
 

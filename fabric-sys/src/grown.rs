@@ -8,8 +8,8 @@ use std::ffi::{c_char, c_int, c_void};
 use libc::iovec;
 
 use crate::generated::{
-    fi_addr_t, fi_av_set_attr, fi_av_type, fi_hmem_iface, fi_progress, fi_resource_mgmt,
-    fi_threading, fid_av, fid_av_set, fid_domain, fid_mr,
+    fi_addr_t, fi_av_set_attr, fi_av_type, fi_hmem_iface, fi_progress, fi_resource_mgmt, fi_threading, fid_av,
+    fid_av_set, fid_domain, fid_mr,
 };
 
 /// Sized by the running library's version.
@@ -148,25 +148,11 @@ pub struct fi_ops_av {
             context: *mut c_void,
         ) -> c_int,
     >,
-    pub remove: Option<
-        unsafe extern "C" fn(av: Av, fi_addr: *mut fi_addr_t, count: usize, flags: u64) -> c_int,
-    >,
-    pub lookup: Option<
-        unsafe extern "C" fn(
-            av: Av,
-            fi_addr: fi_addr_t,
-            addr: *mut c_void,
-            addrlen: *mut usize,
-        ) -> c_int,
-    >,
-    pub straddr: Option<
-        unsafe extern "C" fn(
-            av: Av,
-            addr: *const c_void,
-            buf: *mut c_char,
-            len: *mut usize,
-        ) -> *const c_char,
-    >,
+    pub remove: Option<unsafe extern "C" fn(av: Av, fi_addr: *mut fi_addr_t, count: usize, flags: u64) -> c_int>,
+    pub lookup:
+        Option<unsafe extern "C" fn(av: Av, fi_addr: fi_addr_t, addr: *mut c_void, addrlen: *mut usize) -> c_int>,
+    pub straddr:
+        Option<unsafe extern "C" fn(av: Av, addr: *const c_void, buf: *mut c_char, len: *mut usize) -> *const c_char>,
     pub av_set: Option<
         unsafe extern "C" fn(
             av: Av,
@@ -185,16 +171,9 @@ pub struct fi_ops_av {
         ) -> c_int,
     >,
     pub lookup_auth_key: Option<
-        unsafe extern "C" fn(
-            av: Av,
-            fi_addr: fi_addr_t,
-            auth_key: *mut c_void,
-            auth_key_size: *mut usize,
-        ) -> c_int,
+        unsafe extern "C" fn(av: Av, fi_addr: fi_addr_t, auth_key: *mut c_void, auth_key_size: *mut usize) -> c_int,
     >,
-    pub set_user_id: Option<
-        unsafe extern "C" fn(av: Av, fi_addr: fi_addr_t, user_id: fi_addr_t, flags: u64) -> c_int,
-    >,
+    pub set_user_id: Option<unsafe extern "C" fn(av: Av, fi_addr: fi_addr_t, user_id: fi_addr_t, flags: u64) -> c_int>,
 }
 
 macro_rules! default_to_zero {

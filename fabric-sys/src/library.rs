@@ -8,8 +8,7 @@ use std::ffi::{c_char, c_int, c_void};
 use once_cell::sync::OnceCell;
 
 use crate::{
-    fi_fabric_attr, fi_info, fi_log_level, fi_log_subsys, fi_param, fi_param_type, fi_provider,
-    fi_type, fid_fabric,
+    fi_fabric_attr, fi_info, fi_log_level, fi_log_subsys, fi_param, fi_param_type, fi_provider, fi_type, fid_fabric,
 };
 
 macro_rules! functions {
