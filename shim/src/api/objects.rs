@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Atomic, AtomicKind, Buffer, Context, CqArray, Error, FabricAddress, FailedCompletion, Flags, Info, Message,
-    Receive, Result, Rma,
+    Atomic, AtomicKind, Buffer, Context, CqArray, Error, EventSink, FabricAddress, FailedCompletion, Flags, Info,
+    Message, Receive, Result, Rma,
 };
 
 pub trait Domain: Send + Sync + 'static {
@@ -111,6 +111,29 @@ pub trait Endpoint: Any + Send + Sync {
     fn bind(&self, binding: Binding<'_>) -> Result<()>;
     fn enable(&self) -> Result<()>;
     fn name(&self) -> Result<Vec<u8>>;
+
+    /// The application has bound an event queue. An endpoint with nothing to report ignores it.
+    fn bind_events(&self, _events: EventSink) -> Result<()> {
+        Ok(())
+    }
+    fn set_name(&self, _address: &[u8]) -> Result<()> {
+        Err(Error::NOT_IMPLEMENTED)
+    }
+    fn peer_name(&self) -> Result<Vec<u8>> {
+        Err(Error::NOT_IMPLEMENTED)
+    }
+    /// The shim enables the endpoint before this and `accept`. With no `address`, the destination is
+    /// the one that the endpoint was opened with.
+    fn connect(&self, _address: Option<&[u8]>, _data: &[u8]) -> Result<()> {
+        Err(Error::NOT_IMPLEMENTED)
+    }
+    /// Accepts the request that was in [`Info::handle`].
+    fn accept(&self, _data: &[u8]) -> Result<()> {
+        Err(Error::NOT_IMPLEMENTED)
+    }
+    fn shutdown(&self) -> Result<()> {
+        Err(Error::NOT_IMPLEMENTED)
+    }
 
     /// An `FI_OPT_ENDPOINT` option, as the bytes of its C value.
     fn option(&self, _name: i32) -> Result<Vec<u8>> {
