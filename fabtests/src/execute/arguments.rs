@@ -1,0 +1,99 @@
+//! The arguments with which the processes of a case find their provider and each other.
+
+use std::fs;
+use std::net::{Ipv4Addr, TcpListener};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use crate::case::{Case, Endpoint, Shape};
+use crate::route::{Device, Route};
+use crate::{lists, places};
+
+/// rxe0, in `scripts/rxe-guest`.
+const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const RANKS: usize = 3;
+
+pub struct Meeting {
+    pub address: Ipv4Addr,
+    /// Whether the provider resolves the address itself. Otherwise fabtests swaps names over TCP.
+    pub in_band: bool,
+    shape: Shape,
+    ports: [u16; 2],
+    common: Vec<String>,
+}
+
+impl Meeting {
+    pub fn new(route: &Route, case: &Case, scratch: &Path) -> Result<Self> {
+        let in_guest = route.device == Device::Guest;
+        let in_band = in_guest && case.endpoint() != Some(Endpoint::Dgram);
+        // A loopback address of its own keeps a case apart from all others, even where a program's port is fixed.
+        let address = if in_guest { GUEST_ADDRESS } else { Ipv4Addr::from(0x7f80_0000 | std::process::id()) };
+        let listeners = [TcpListener::bind((address, 0))?, TcpListener::bind((address, 0))?];
+        let ports = [listeners[0].local_addr()?.port(), listeners[1].local_addr()?.port()];
+
+        let own = own_address(route).unwrap_or(address.to_string());
+        let line = case.line.replace("GOOD_ADDR", &own).replace("SERVER_ADDR", &own);
+        let mut common: Vec<String> = line.split_whitespace().map(Into::into).collect();
+        if case.shape == Shape::Ubertest {
+            common = ubertest(route, &common, scratch)?;
+        } else {
+            common.extend(["-p".into(), route.provider.into()]);
+            common.extend(route.fabric.iter().flat_map(|&fabric| ["-f".into(), fabric.into()]));
+        }
+        if let Some(size) = guest_size(case).filter(|_| in_guest && !line.contains(" -S ")) {
+            common.extend(["-S".into(), size.into()]);
+        }
+        Ok(Self { address, in_band, shape: case.shape, ports, common })
+    }
+
+    pub fn processes(&self) -> usize {
+        match self.shape {
+            Shape::Alone | Shape::Refused => 1,
+            Shape::Pair | Shape::Ubertest => 2,
+            Shape::Ranks => RANKS,
+        }
+    }
+
+    /// Rank 0 is the server.
+    pub fn arguments(&self, rank: usize) -> Vec<String> {
+        let Self { address, ports: [port, control], .. } = self;
+        let exchange = if self.in_band { String::new() } else { format!("-E={port}") };
+        let rest = match (self.shape, rank) {
+            (Shape::Alone | Shape::Refused, _) => String::new(),
+            (Shape::Ranks, _) => format!("-n {RANKS} -s {address}"),
+            (Shape::Pair, 0) => format!("{exchange} -s {address}"),
+            (Shape::Pair, _) if self.in_band => format!("-s {address} {address}"),
+            (Shape::Pair, _) => format!("{exchange} {address}"),
+            (Shape::Ubertest, 0) => format!("{exchange} -x -q {control} -s {address}"),
+            (Shape::Ubertest, _) => format!("{exchange} -q {control} {address}"),
+        };
+        self.common.iter().cloned().chain(rest.split_whitespace().map(Into::into)).collect()
+    }
+}
+
+/// A program that is given no size registers 512 MiB, which Soft-RoCE refuses.
+fn guest_size(case: &Case) -> Option<&'static str> {
+    match case.program() {
+        "fi_rdm_atomic" | "fi_inject_test" | "fi_msg_inject" => Some("64"),
+        // Large enough to take the large-message paths.
+        "fi_flood" | "fi_multi_ep" => Some("70000"),
+        program if program.ends_with("_pingpong") || program.ends_with("_bw") => Some("70000"),
+        _ => None,
+    }
+}
+
+/// EFA's node names are GIDs, not IP addresses.
+fn own_address(route: &Route) -> Option<String> {
+    let sysfs = std::env::var("SYSFS_PATH").ok().filter(|_| route.provider == "efa")?;
+    let device = fs::read_dir(Path::new(&sysfs).join("class/infiniband")).ok()?.next()?.ok()?;
+    Some(fs::read_to_string(device.path().join("ports/1/gids/0")).ok()?.trim().into())
+}
+
+/// `fi_ubertest NAME` runs the tests that `fabtests/lists/NAME.ubertest` describes, on the route's provider.
+fn ubertest(route: &Route, words: &[String], scratch: &Path) -> Result<Vec<String>> {
+    let name = words.get(1).context("fi_ubertest needs the name of a file in fabtests/lists")?;
+    let template = lists::read(&places::checkout().join(format!("fabtests/lists/{name}.ubertest")))?;
+    fs::write(scratch.join(name), template.replace("PROVIDER", route.provider))?;
+    Ok([&[words[0].clone(), "-u".into(), name.clone()], &words[2..]].concat())
+}

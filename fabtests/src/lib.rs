@@ -1,1 +1,0 @@
-//! Runs upstream's fabtests, MPI and our own tests through the C API.
