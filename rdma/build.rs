@@ -2,7 +2,5 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=src/inline.c");
-    cc::Build::new()
-        .file("src/inline.c")
-        .compile("inline_verbs");
+    cc::Build::new().file("src/inline.c").compile("inline_verbs");
 }

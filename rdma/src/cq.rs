@@ -20,11 +20,7 @@ impl CompletionChannel {
         // SAFETY: the context is open, and the new channel is ours.
         let raw = unsafe {
             let channel = sys::ibv_create_comp_channel(context.as_ptr());
-            Handle::new(
-                "ibv_create_comp_channel",
-                channel,
-                sys::ibv_destroy_comp_channel,
-            )?
+            Handle::new("ibv_create_comp_channel", channel, sys::ibv_destroy_comp_channel)?
         };
         let _context = Arc::clone(context);
         let channel = Self { raw, _context };
@@ -63,22 +59,10 @@ pub struct CompletionQueue {
 
 impl CompletionQueue {
     /// A queue of at least `entries`, for [`poll`](Self::poll).
-    pub fn new(
-        context: &Arc<Context>,
-        entries: u32,
-        channel: Option<&Arc<CompletionChannel>>,
-    ) -> Result<Arc<Self>> {
+    pub fn new(context: &Arc<Context>, entries: u32, channel: Option<&Arc<CompletionChannel>>) -> Result<Arc<Self>> {
         let create = |attr: &mut sys::ibv_cq_init_attr_ex| {
             // SAFETY: the context is open, and the channel is live or null.
-            unsafe {
-                sys::ibv_create_cq(
-                    context.as_ptr(),
-                    entries as _,
-                    ptr::null_mut(),
-                    attr.channel,
-                    0,
-                )
-            }
+            unsafe { sys::ibv_create_cq(context.as_ptr(), entries as _, ptr::null_mut(), attr.channel, 0) }
         };
         // SAFETY: `create` returns a new queue.
         unsafe { Self::create("ibv_create_cq", context, entries, channel, create) }

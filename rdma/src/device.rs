@@ -52,9 +52,8 @@ impl Device {
         let devices = unsafe { std::slice::from_raw_parts(raw, count as usize) };
         let describe = |&raw: &*mut sys::ibv_device| {
             // SAFETY: the device is live, and libibverbs terminates both strings.
-            let [name, sysfs] = unsafe {
-                [(*raw).name.as_ptr(), (*raw).ibdev_path.as_ptr()].map(|text| CStr::from_ptr(text))
-            };
+            let [name, sysfs] =
+                unsafe { [(*raw).name.as_ptr(), (*raw).ibdev_path.as_ptr()].map(|text| CStr::from_ptr(text)) };
             Device {
                 raw,
                 name: name.to_string_lossy().into_owned(),
@@ -93,11 +92,7 @@ impl Device {
         // SAFETY: the context is open and `attr` is writable.
         let status = unsafe { sys::ibv_query_device(raw.as_ptr(), &mut attr) };
         Error::check("ibv_query_device", status)?;
-        Ok(Arc::new(Context {
-            raw,
-            attr,
-            device: self.clone(),
-        }))
+        Ok(Arc::new(Context { raw, attr, device: self.clone() }))
     }
 }
 

@@ -52,11 +52,7 @@ mod tests {
         for status in [libc::ENOMEM, -libc::ENOMEM] {
             let error = Error::check("verb", status).unwrap_err();
             assert_eq!(error.errno, libc::ENOMEM);
-            assert!(
-                error
-                    .to_string()
-                    .starts_with("verb failed: Cannot allocate")
-            );
+            assert!(error.to_string().starts_with("verb failed: Cannot allocate"));
         }
     }
 }

@@ -92,7 +92,5 @@ unsafe fn classify(event: &sys::ibv_async_event) -> EventKind {
 }
 
 pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
-    fcntl_getfl(fd)
-        .and_then(|flags| fcntl_setfl(fd, flags | OFlags::NONBLOCK))
-        .map_err(Error::of("fcntl"))
+    fcntl_getfl(fd).and_then(|flags| fcntl_setfl(fd, flags | OFlags::NONBLOCK)).map_err(Error::of("fcntl"))
 }

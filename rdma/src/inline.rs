@@ -17,8 +17,5 @@ unsafe extern "C" {
         attr: *mut sys::ibv_cq_init_attr_ex,
     ) -> *mut sys::ibv_cq_ex;
 
-    pub fn oxfab_create_qp_ex(
-        context: *mut sys::ibv_context,
-        attr: *mut sys::ibv_qp_init_attr_ex,
-    ) -> *mut sys::ibv_qp;
+    pub fn oxfab_create_qp_ex(context: *mut sys::ibv_context, attr: *mut sys::ibv_qp_init_attr_ex) -> *mut sys::ibv_qp;
 }

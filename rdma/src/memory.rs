@@ -65,16 +65,10 @@ impl MemoryRegion {
     /// # Safety
     /// The card, and any peer that learns the key, may use the range as `access` allows until the
     /// region is dropped, so it must not hold anything that Rust code takes to be its own.
-    pub unsafe fn register(
-        pd: &Arc<ProtectionDomain>,
-        address: usize,
-        len: usize,
-        access: Access,
-    ) -> Result<Self> {
+    pub unsafe fn register(pd: &Arc<ProtectionDomain>, address: usize, len: usize, access: Access) -> Result<Self> {
         // SAFETY: the domain is live, the caller vouches for the range, and the region is ours.
         let raw = unsafe {
-            let mr =
-                sys::ibv_reg_mr_iova2(pd.as_ptr(), address as _, len, address as _, access.bits());
+            let mr = sys::ibv_reg_mr_iova2(pd.as_ptr(), address as _, len, address as _, access.bits());
             Handle::new("ibv_reg_mr", mr, sys::ibv_dereg_mr)
         };
         Self::adopt(raw, pd, address, len, access)
@@ -111,15 +105,7 @@ impl MemoryRegion {
         let raw = raw.inspect_err(|error| explain_limits(error, pd.context(), len))?;
         // SAFETY: the region is live, and its keys never change.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { *raw.as_ptr() };
-        Ok(Self {
-            raw,
-            pd: Arc::clone(pd),
-            address,
-            len,
-            lkey,
-            rkey,
-            access,
-        })
+        Ok(Self { raw, pd: Arc::clone(pd), address, len, lkey, rkey, access })
     }
 
     #[inline]
@@ -154,11 +140,7 @@ impl MemoryRegion {
 
 #[cold]
 fn explain_limits(error: &Error, context: &Context, len: usize) {
-    let sys::ibv_device_attr {
-        max_mr,
-        max_mr_size,
-        ..
-    } = *context.attr();
+    let sys::ibv_device_attr { max_mr, max_mr_size, .. } = *context.attr();
     if error.errno != libc::ENOMEM && len as u64 <= max_mr_size {
         return;
     }

@@ -25,15 +25,10 @@ impl PinnedBuffer {
     pub fn new(pd: &Arc<ProtectionDomain>, len: usize, access: Access) -> Result<Self> {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping, at an address that the kernel picks.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
-                .map_err(Error::of("mmap"))?;
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
+            .map_err(Error::of("mmap"))?;
         let address = start.expose_provenance();
-        let _mapping = Mapping {
-            address,
-            len,
-            generation: fork::Generation::current(),
-        };
+        let _mapping = Mapping { address, len, generation: fork::Generation::current() };
         // A child has no use for these pages, and the kernel would copy them all at each fork.
         // SAFETY: the mapping is ours.
         unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map_err(Error::of("madvise"))?;

@@ -139,9 +139,7 @@ impl Context {
         let mut entry = sys::ibv_gid_entry::default();
         let size = size_of_val(&entry);
         // SAFETY: the context is open, and at most `size` bytes are written.
-        let status = unsafe {
-            sys::_ibv_query_gid_ex(self.as_ptr(), port.into(), index, &mut entry, 0, size)
-        };
+        let status = unsafe { sys::_ibv_query_gid_ex(self.as_ptr(), port.into(), index, &mut entry, 0, size) };
         Error::check("ibv_query_gid_ex", status)?;
         Ok(GidEntry {
             gid: entry.gid.into(),
@@ -158,8 +156,7 @@ impl Context {
     /// The used rows of a port's GID table, each read when it is reached.
     pub fn gids(&self, port: &Port) -> impl Iterator<Item = GidEntry> {
         let number = port.number;
-        (0..port.attr.gid_tbl_len.max(0) as u32)
-            .filter_map(move |index| self.gid_entry(number, index).ok())
+        (0..port.attr.gid_tbl_len.max(0) as u32).filter_map(move |index| self.gid_entry(number, index).ok())
     }
 
     /// A partition key, in host byte order.
@@ -178,12 +175,7 @@ mod tests {
     #[test]
     fn speed_is_lanes_times_their_rate() {
         let speed = |active_width, active_speed, active_speed_ex| {
-            let attr = sys::ibv_port_attr {
-                active_width,
-                active_speed,
-                active_speed_ex,
-                ..Default::default()
-            };
+            let attr = sys::ibv_port_attr { active_width, active_speed, active_speed_ex, ..Default::default() };
             Port { number: 1, attr }.speed() / 1_000_000_000
         };
         assert_eq!(speed(2, 32, 0), 100);

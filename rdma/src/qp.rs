@@ -124,10 +124,7 @@ impl QueuePair {
 
     /// Makes a change of state that takes no other attribute, as to error or reset.
     pub fn set_state(&self, qp_state: sys::ibv_qp_state::Type) -> Result<()> {
-        let attr = sys::ibv_qp_attr {
-            qp_state,
-            ..Default::default()
-        };
+        let attr = sys::ibv_qp_attr { qp_state, ..Default::default() };
         self.modify(attr, sys::ibv_qp_attr_mask::IBV_QP_STATE)
     }
 
@@ -141,13 +138,7 @@ impl QueuePair {
     /// Takes a datagram queue pair (UD or SRD) from reset to ready-to-send.
     ///
     /// Only SRD has an `rnr_retry`; `None` leaves the device's default.
-    pub fn start_datagrams(
-        &self,
-        port: u8,
-        pkey_index: u16,
-        qkey: u32,
-        rnr_retry: Option<u8>,
-    ) -> Result<()> {
+    pub fn start_datagrams(&self, port: u8, pkey_index: u16, qkey: u32, rnr_retry: Option<u8>) -> Result<()> {
         use sys::ibv_qp_attr_mask as Mask;
         use sys::ibv_qp_state::{IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS};
 
@@ -159,8 +150,7 @@ impl QueuePair {
             rnr_retry: rnr_retry.unwrap_or_default(),
             ..Default::default()
         };
-        let init =
-            Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
+        let init = Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_QKEY;
         let mut ready = Mask::IBV_QP_STATE | Mask::IBV_QP_SQ_PSN;
         if rnr_retry.is_some() {
             ready |= Mask::IBV_QP_RNR_RETRY;
@@ -188,11 +178,7 @@ fn data_order(arch: &str, query: impl Fn(u32) -> u32) -> DataOrder {
         return DataOrder::Unordered;
     }
     let as_caps = sys::IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS;
-    let caps = [as_caps | QUERY_DEVICE_ONLY, as_caps, 0]
-        .into_iter()
-        .map(query)
-        .find(|&caps| caps != 0)
-        .unwrap_or(0);
+    let caps = [as_caps | QUERY_DEVICE_ONLY, as_caps, 0].into_iter().map(query).find(|&caps| caps != 0).unwrap_or(0);
     if caps & sys::IBV_QUERY_QP_DATA_IN_ORDER_WHOLE_MSG != 0 {
         DataOrder::WholeMessage
     } else if caps & sys::IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES != 0 {
@@ -234,8 +220,7 @@ mod tests {
             ("powerpc64", 65, [Unordered; 3]),
         ];
         for (arch, release, expected) in table {
-            let answers = [0, 1, 2]
-                .map(|driver| data_order(arch, |flags| library(release, arch, driver, flags)));
+            let answers = [0, 1, 2].map(|driver| data_order(arch, |flags| library(release, arch, driver, flags)));
             assert_eq!(answers, expected, "{arch}, rdma-core {release}");
         }
     }

@@ -17,10 +17,5 @@ pub fn spawn_quiet(name: &str, work: impl FnOnce() + Send + 'static) -> Result<J
     let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
     // SAFETY: the call above filled `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) };
-    thread.map_err(|error| {
-        Error::new(
-            "pthread_create",
-            error.raw_os_error().unwrap_or(libc::EAGAIN),
-        )
-    })
+    thread.map_err(|error| Error::new("pthread_create", error.raw_os_error().unwrap_or(libc::EAGAIN)))
 }

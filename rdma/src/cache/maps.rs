@@ -51,12 +51,7 @@ mod tests {
         let span = |range| span_in(maps.as_bytes(), &range);
         assert_eq!(span(0x4000..0x4001), Some(0x3000..0x5000));
         assert_eq!(span(0x4fff..0x6000), Some(0x3000..0x6000));
-        for range in [
-            0x2fff..0x4000,
-            0x5000..0x8001,
-            0x8000..0x9001,
-            0xb000..0xc000,
-        ] {
+        for range in [0x2fff..0x4000, 0x5000..0x8001, 0x8000..0x9001, 0xb000..0xc000] {
             assert_eq!(span(range), None);
         }
     }

@@ -26,10 +26,7 @@ pub struct CacheLimits {
 }
 
 impl CacheLimits {
-    pub const OFF: Self = Self {
-        regions: 0,
-        bytes: 0,
-    };
+    pub const OFF: Self = Self { regions: 0, bytes: 0 };
 }
 
 impl Default for CacheLimits {
@@ -41,10 +38,7 @@ impl Default for CacheLimits {
             count.max(1) as usize
         };
         let memory = count(libc::_SC_PHYS_PAGES) * rustix::param::page_size();
-        Self {
-            regions: 1024,
-            bytes: memory / count(libc::_SC_NPROCESSORS_ONLN) / 2,
-        }
+        Self { regions: 1024, bytes: memory / count(libc::_SC_NPROCESSORS_ONLN) / 2 }
     }
 }
 
@@ -56,26 +50,17 @@ pub struct RegistrationCache {
 
 impl RegistrationCache {
     pub fn new(pd: &Arc<ProtectionDomain>, limits: CacheLimits) -> Self {
-        Self {
-            pd: Arc::clone(pd),
-            cache: Cache::new(limits),
-        }
+        Self { pd: Arc::clone(pd), cache: Cache::new(limits) }
     }
 
     /// A region that covers the present pages of `len` bytes at `address`. It may cover more.
     ///
     /// # Safety
     /// As for [`MemoryRegion::register`].
-    pub unsafe fn acquire(
-        &self,
-        address: usize,
-        len: usize,
-        access: Access,
-    ) -> Result<Arc<MemoryRegion>> {
+    pub unsafe fn acquire(&self, address: usize, len: usize, access: Access) -> Result<Arc<MemoryRegion>> {
         // SAFETY: the caller's promise.
         let register = || unsafe { MemoryRegion::register(&self.pd, address, len, access) };
-        self.cache
-            .acquire(address..address.saturating_add(len), access, register)
+        self.cache.acquire(address..address.saturating_add(len), access, register)
     }
 
     /// Lets go of every idle region, as before retrying a registration that found no room.
@@ -96,10 +81,7 @@ struct State<Region> {
 
 impl<Region> Cache<Region> {
     fn new(limits: CacheLimits) -> Self {
-        let state = Mutex::new(State {
-            table: Table::default(),
-            cursor: Cursor::default(),
-        });
+        let state = Mutex::new(State { table: Table::default(), cursor: Cursor::default() });
         Self { limits, state }
     }
 

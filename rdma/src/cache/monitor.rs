@@ -46,9 +46,7 @@ impl Monitor {
             };
             Monitor::start().inspect_err(explain).ok()
         });
-        MONITOR
-            .as_deref()
-            .filter(|monitor| monitor.generation.is_current() && !monitor.stopped.load(SeqCst))
+        MONITOR.as_deref().filter(|monitor| monitor.generation.is_current() && !monitor.stopped.load(SeqCst))
     }
 
     fn start() -> Result<Arc<Self>> {

@@ -25,11 +25,7 @@ pub(super) struct Table<Region> {
 
 impl<Region> Default for Table<Region> {
     fn default() -> Self {
-        Self {
-            shelves: Vec::new(),
-            bytes: 0,
-            clock: 0,
-        }
+        Self { shelves: Vec::new(), bytes: 0, clock: 0 }
     }
 }
 
@@ -58,13 +54,7 @@ impl<Region> Table<Region> {
     }
 
     /// Adds a region that [`find`](Self::find) has just missed.
-    pub fn insert(
-        &mut self,
-        range: Range<usize>,
-        access: Access,
-        region: Arc<Region>,
-        limits: CacheLimits,
-    ) {
+    pub fn insert(&mut self, range: Range<usize>, access: Access, region: Arc<Region>, limits: CacheLimits) {
         let known = self.shelves.iter().position(|(kind, _)| *kind == access);
         let index = known.unwrap_or_else(|| {
             self.shelves.push((access, Shelf::new()));
@@ -76,11 +66,7 @@ impl<Region> Table<Region> {
         }
         self.clock += 1;
         self.bytes += range.len();
-        let entry = Entry {
-            end: range.end,
-            last_use: self.clock,
-            region,
-        };
+        let entry = Entry { end: range.end, last_use: self.clock, region };
         shelf.insert(range.start, entry);
         while self.len() > limits.regions || self.bytes > limits.bytes {
             self.evict_oldest();

@@ -10,18 +10,14 @@ use super::*;
 use crate::Error;
 
 const LEN: usize = 1 << 16;
-const ROOMY: CacheLimits = CacheLimits {
-    regions: 64,
-    bytes: 1 << 30,
-};
+const ROOMY: CacheLimits = CacheLimits { regions: 64, bytes: 1 << 30 };
 
 struct Pages(*mut c_void, usize);
 
 impl Pages {
     fn map(at: *mut c_void, len: usize, flags: MapFlags) -> Self {
         // SAFETY: the address is the kernel's choice, or that of a mapping of the test's own.
-        let start =
-            unsafe { mm::mmap_anonymous(at, len, ProtFlags::READ | ProtFlags::WRITE, flags) };
+        let start = unsafe { mm::mmap_anonymous(at, len, ProtFlags::READ | ProtFlags::WRITE, flags) };
         Self(start.unwrap(), len)
     }
 
@@ -47,9 +43,7 @@ impl Pages {
     fn send(&self, cache: &Cache<u8>) -> u8 {
         // SAFETY: the mapping is live.
         let pin = || Ok(unsafe { self.0.cast::<u8>().read_volatile() });
-        *cache
-            .acquire(self.part(0, LEN), Access::empty(), pin)
-            .unwrap()
+        *cache.acquire(self.part(0, LEN), Access::empty(), pin).unwrap()
     }
 }
 
@@ -73,9 +67,7 @@ fn caching() -> bool {
 
 fn misses(cache: &Cache<u8>, range: Range<usize>, access: Access) -> bool {
     let missed = Cell::new(false);
-    cache
-        .acquire(range, access, || Ok(missed.replace(true).into()))
-        .unwrap();
+    cache.acquire(range, access, || Ok(missed.replace(true).into())).unwrap();
     missed.get()
 }
 
@@ -83,10 +75,7 @@ fn misses(cache: &Cache<u8>, range: Range<usize>, access: Access) -> bool {
 fn a_region_serves_its_parts_for_the_same_access() {
     let (_alone, cache, pages) = (alone(), Cache::new(ROOMY), Pages::new(LEN));
     assert!(misses(&cache, pages.part(100, 5000), Access::REMOTE_READ));
-    assert_eq!(
-        misses(&cache, pages.part(200, 4900), Access::REMOTE_READ),
-        !caching()
-    );
+    assert_eq!(misses(&cache, pages.part(200, 4900), Access::REMOTE_READ), !caching());
     assert!(misses(&cache, pages.part(200, 4901), Access::REMOTE_READ));
     assert!(misses(&cache, pages.part(100, 5000), Access::LOCAL_WRITE));
 }
@@ -94,13 +83,7 @@ fn a_region_serves_its_parts_for_the_same_access() {
 #[test]
 fn new_pages_at_an_old_address_are_pinned_anew() {
     let (_alone, cache, pages) = (alone(), Cache::new(ROOMY), Pages::new(2 * LEN));
-    let map_over = || {
-        std::mem::forget(Pages::map(
-            pages.0,
-            pages.1,
-            MapFlags::PRIVATE | MapFlags::FIXED,
-        ))
-    };
+    let map_over = || std::mem::forget(Pages::map(pages.0, pages.1, MapFlags::PRIVATE | MapFlags::FIXED));
     let move_away = || {
         let flags = MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP;
         let elsewhere = Pages::new(pages.1);
@@ -112,10 +95,7 @@ fn new_pages_at_an_old_address_are_pinned_anew() {
         change();
         pages.stamp(stamp);
         assert_eq!(pages.send(&cache), stamp);
-        assert_eq!(
-            misses(&cache, pages.part(0, LEN), Access::empty()),
-            !caching()
-        );
+        assert_eq!(misses(&cache, pages.part(0, LEN), Access::empty()), !caching());
     }
 }
 
@@ -148,29 +128,16 @@ fn a_change_that_left_the_log_is_not_missed() {
 
 #[test]
 fn shared_memory_is_never_kept() {
-    let (cache, pages) = (
-        Cache::new(ROOMY),
-        Pages::map(ptr::null_mut(), LEN, MapFlags::SHARED),
-    );
+    let (cache, pages) = (Cache::new(ROOMY), Pages::map(ptr::null_mut(), LEN, MapFlags::SHARED));
     assert!((0..2).all(|_| misses(&cache, pages.part(0, LEN), Access::empty())));
 }
 
 #[test]
 fn the_limits_evict_the_oldest() {
     let (_alone, pages) = (alone(), Pages::new(LEN));
-    for limits in [
-        CacheLimits {
-            regions: 2,
-            ..ROOMY
-        },
-        CacheLimits {
-            bytes: 250,
-            ..ROOMY
-        },
-    ] {
+    for limits in [CacheLimits { regions: 2, ..ROOMY }, CacheLimits { bytes: 250, ..ROOMY }] {
         let cache = Cache::new(limits);
-        let missed = [0, 1, 0, 2, 0, 1]
-            .map(|index| misses(&cache, pages.part(index * 100, 100), Access::empty()));
+        let missed = [0, 1, 0, 2, 0, 1].map(|index| misses(&cache, pages.part(index * 100, 100), Access::empty()));
         assert_eq!(missed, [true, true, !caching(), true, !caching(), true]);
     }
     let off = Cache::new(CacheLimits::OFF);
@@ -180,17 +147,10 @@ fn the_limits_evict_the_oldest() {
 #[test]
 fn idle_regions_make_room_for_a_new_one() {
     let (_alone, cache, pages) = (alone(), Cache::new(ROOMY), Pages::new(LEN));
-    let idle = Arc::downgrade(
-        &cache
-            .acquire(pages.part(0, 1), Access::empty(), || Ok(1))
-            .unwrap(),
-    );
+    let idle = Arc::downgrade(&cache.acquire(pages.part(0, 1), Access::empty(), || Ok(1)).unwrap());
     let register = || match idle.strong_count() {
         0 => Ok(2),
         _ => Err(Error::new("ibv_reg_mr", libc::ENOMEM)),
     };
-    assert_eq!(
-        cache.acquire(pages.part(1, 1), Access::empty(), register),
-        Ok(Arc::new(2))
-    );
+    assert_eq!(cache.acquire(pages.part(1, 1), Access::empty(), register), Ok(Arc::new(2)));
 }

@@ -35,39 +35,22 @@ impl Userfault {
     pub fn open() -> Result<Self> {
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: no fault is ever routed to the descriptor.
-        let open =
-            |extra| unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(extra)) };
-        let this = Self(
-            open(USER_MODE_ONLY)
-                .or_else(|_| open(0))
-                .map_err(Error::of("userfaultfd"))?,
-        );
+        let open = |extra| unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(extra)) };
+        let this = Self(open(USER_MODE_ONLY).or_else(|_| open(0)).map_err(Error::of("userfaultfd"))?);
 
         let features = FEATURE_WRITE_PROTECT | FEATURE_REMAP | FEATURE_REMOVE | FEATURE_UNMAP;
         this.ioctl("UFFDIO_API", IOCTL_API, [API_VERSION, features, 0])?;
         Ok(this)
     }
 
-    fn ioctl<const WORDS: usize>(
-        &self,
-        name: &'static str,
-        number: u32,
-        mut argument: [u64; WORDS],
-    ) -> Result<()> {
+    fn ioctl<const WORDS: usize>(&self, name: &'static str, number: u32, mut argument: [u64; WORDS]) -> Result<()> {
         let request = libc::_IOWR::<[u64; WORDS]>(API_VERSION as u32, number);
         // SAFETY: the request names the argument's size, and the kernel touches nothing else.
-        Error::check(name, unsafe {
-            libc::ioctl(self.0.as_raw_fd(), request, &mut argument)
-        })
+        Error::check(name, unsafe { libc::ioctl(self.0.as_raw_fd(), request, &mut argument) })
     }
 
     pub fn watch(&self, pages: Range<usize>) -> Result<()> {
-        let argument = [
-            pages.start as u64,
-            pages.len() as u64,
-            MODE_WRITE_PROTECT,
-            0,
-        ];
+        let argument = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
         self.ioctl("UFFDIO_REGISTER", IOCTL_REGISTER, argument)
     }
 
@@ -75,19 +58,14 @@ impl Userfault {
     ///
     /// The kernel checks that before it looks at the argument, which here is an empty range.
     pub fn change_in_progress(&self) -> bool {
-        self.ioctl("UFFDIO_WRITEPROTECT", IOCTL_WRITE_PROTECT, [0; 3])
-            .is_err_and(|error| error.errno == libc::EAGAIN)
+        self.ioctl("UFFDIO_WRITEPROTECT", IOCTL_WRITE_PROTECT, [0; 3]).is_err_and(|error| error.errno == libc::EAGAIN)
     }
 
     /// Sleeps until there may be an event. False if the descriptor has been closed under us.
     pub fn wait(&self) -> bool {
         let mut fds = [PollFd::new(&self.0, PollFlags::IN)];
-        matches!(
-            poll(&mut fds, None),
-            Ok(_) | Err(Errno::INTR | Errno::NOMEM)
-        ) && !fds[0]
-            .revents()
-            .intersects(PollFlags::NVAL | PollFlags::ERR)
+        matches!(poll(&mut fds, None), Ok(_) | Err(Errno::INTR | Errno::NOMEM))
+            && !fds[0].revents().intersects(PollFlags::NVAL | PollFlags::ERR)
     }
 
     /// The addresses that lost their pages in the next event. Reading it lets its thread go on.

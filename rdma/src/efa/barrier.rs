@@ -3,10 +3,7 @@
 //! The send ring is the card's own memory, mapped write-combining, so its stores may linger and
 //! pass one another. The receive and completion rings are host memory that the card reaches by DMA.
 
-#[cfg(not(all(
-    any(target_arch = "x86_64", target_arch = "aarch64"),
-    target_endian = "little"
-)))]
+#[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
 compile_error!("the EFA rings are written for x86-64 and little-endian aarch64");
 
 /// Defines a barrier for the compiler and for each processor.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::dv::{self, Libefa};
 use crate::{
-    AddressHandle, CompletionChannel, CompletionQueue, Context, Device, Error, Gid, MemoryRegion,
-    Port, ProtectionDomain, QueuePair, Result, sys,
+    AddressHandle, CompletionChannel, CompletionQueue, Context, Device, Error, Gid, MemoryRegion, Port,
+    ProtectionDomain, QueuePair, Result, sys,
 };
 
 /// A card has one port, with one GID.
@@ -47,20 +47,8 @@ impl Card {
         }
         let libefa = Libefa::get()?;
         // SAFETY: the context is open.
-        let limits = unsafe {
-            dv::query(
-                "efadv_query_device",
-                Some(libefa.query_device),
-                context.as_ptr(),
-            )?
-        };
-        Ok(Some(Self {
-            libefa,
-            limits,
-            port: context.port(PORT)?,
-            gid: context.gid(PORT, 0)?,
-            context,
-        }))
+        let limits = unsafe { dv::query("efadv_query_device", Some(libefa.query_device), context.as_ptr())? };
+        Ok(Some(Self { libefa, limits, port: context.port(PORT)?, gid: context.gid(PORT, 0)?, context }))
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -117,10 +105,7 @@ impl Card {
         let mut efa = dv::CqInitAttr {
             comp_mask: 0,
             wc_flags: flag(Capabilities::SOURCE_GID, dv::WC_WITH_SGID)
-                | flag(
-                    Capabilities::UNSOLICITED_WRITE_RECV,
-                    dv::WC_WITH_IS_UNSOLICITED,
-                ),
+                | flag(Capabilities::UNSOLICITED_WRITE_RECV, dv::WC_WITH_IS_UNSOLICITED),
             flags: memory.map_or(0, |_| dv::CQ_IN_DMABUF),
             memory: memory.unwrap_or_default(),
         };
@@ -136,9 +121,7 @@ impl Card {
             unsafe { (self.libefa.create_cq)(self.context.as_ptr(), attr, &mut efa, size).cast() }
         };
         // SAFETY: `create` returns a new queue.
-        unsafe {
-            CompletionQueue::create("efadv_create_cq", &self.context, entries, channel, create)
-        }
+        unsafe { CompletionQueue::create("efadv_create_cq", &self.context, entries, channel, create) }
     }
 
     pub fn query_region(&self, region: &MemoryRegion) -> Result<dv::MrAttr> {
@@ -154,10 +137,7 @@ impl Card {
     /// The send ring and the receive ring.
     pub fn query_rings(&self, qp: &QueuePair) -> Result<[dv::WqAttr; 2]> {
         const CALL: &str = "efadv_query_qp_wqs";
-        let query = self
-            .libefa
-            .query_rings
-            .ok_or_else(|| Error::new(CALL, libc::EOPNOTSUPP))?;
+        let query = self.libefa.query_rings.ok_or_else(|| Error::new(CALL, libc::EOPNOTSUPP))?;
         let [mut send, mut receive] = [dv::WqAttr::default(); 2];
         let size = size_of_val(&send) as u32;
         // SAFETY: the queue pair is live, and no more than `size` bytes of each are written.
@@ -166,26 +146,12 @@ impl Card {
     }
 
     pub fn destination(&self, pd: &Arc<ProtectionDomain>, gid: Gid) -> Result<Destination> {
-        let mut attr = sys::ibv_ah_attr {
-            is_global: 1,
-            port_num: PORT,
-            ..Default::default()
-        };
+        let mut attr = sys::ibv_ah_attr { is_global: 1, port_num: PORT, ..Default::default() };
         attr.grh.dgid = gid.into();
         let handle = AddressHandle::new(pd, attr)?;
         // SAFETY: the handle is live.
-        let attr = unsafe {
-            dv::query(
-                "efadv_query_ah",
-                Some(self.libefa.query_ah),
-                handle.as_ptr(),
-            )?
-        };
-        Ok(Destination {
-            handle,
-            number: attr.ahn,
-            gid,
-        })
+        let attr = unsafe { dv::query("efadv_query_ah", Some(self.libefa.query_ah), handle.as_ptr())? };
+        Ok(Destination { handle, number: attr.ahn, gid })
     }
 }
 
@@ -210,12 +176,7 @@ impl Destination {
 
     /// The way to one queue pair there. It is good only while the destination lives.
     pub fn route(&self, qpn: u16, qkey: u32) -> Route {
-        Route {
-            handle: self.handle.as_ptr().expose_provenance() as u64,
-            qkey,
-            qpn,
-            destination: self.number,
-        }
+        Route { handle: self.handle.as_ptr().expose_provenance() as u64, qkey, qpn, destination: self.number }
     }
 }
 

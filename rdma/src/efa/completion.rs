@@ -39,10 +39,7 @@ pub(super) struct Received {
 
 impl Completion {
     pub(super) fn of_send(id: u16, status: Status) -> Self {
-        Self {
-            head: u64::from(id) | u64::from(status.0) << 16 | SEND_QUEUE,
-            source: 0,
-        }
+        Self { head: u64::from(id) | u64::from(status.0) << 16 | SEND_QUEUE, source: 0 }
     }
 
     #[inline]
@@ -58,7 +55,7 @@ impl Completion {
                 | u64::from(received.len) << 48,
             source: u64::from(received.destination)
                 | u64::from(received.qpn) << 16
-                | u64::from(received.immediate.unwrap_or(0)) << 32,
+                | u64::from(received.immediate.map_or(0, u32::from_be)) << 32,
         }
     }
 
@@ -120,15 +117,16 @@ impl Completion {
         (self.source >> 16) as u16
     }
 
-    /// The sender's card (low half) and queue pair (high half) as one number.
+    /// As `source_card`, with `u16::MAX` for none: for a table that is never that long.
     #[inline(always)]
-    pub fn source(self) -> u32 {
-        self.source as u32
+    pub fn source_card_index(self) -> u16 {
+        self.source as u16
     }
 
+    /// In network byte order, as in verbs.
     #[inline(always)]
     pub fn immediate(self) -> Option<u32> {
-        (self.head & HAS_IMMEDIATE != 0).then_some((self.source >> 32) as u32)
+        (self.head & HAS_IMMEDIATE != 0).then_some(((self.source >> 32) as u32).to_be())
     }
 }
 
@@ -145,12 +143,7 @@ pub(super) struct CompletionRing {
 
 impl CompletionRing {
     pub fn new(ring: Ring) -> Self {
-        Self {
-            ring,
-            position: 0,
-            phase: PHASE,
-            events: 0,
-        }
+        Self { ring, position: 0, phase: PHASE, events: 0 }
     }
 
     #[inline(always)]
@@ -185,9 +178,7 @@ impl CompletionRing {
         if self.ring.entry_size < LONG_ENTRY_BYTES {
             return [0; 16];
         }
-        let entry = self
-            .ring
-            .entry(self.position.wrapping_sub(self.ring.entry_size));
+        let entry = self.ring.entry(self.position.wrapping_sub(self.ring.entry_size));
         // SAFETY: the entry is inside the ring, and is long.
         unsafe { entry.add(2).cast::<[u8; 16]>().read() }
     }
@@ -196,18 +187,12 @@ impl CompletionRing {
     #[inline]
     pub fn fill(&mut self, ahead: usize, completion: Completion, extension: [u8; 16]) {
         let position = self.position.wrapping_add(ahead * LONG_ENTRY_BYTES);
-        let phase = if position & self.ring.bytes() == 0 {
-            PHASE
-        } else {
-            0
-        };
+        let phase = if position & self.ring.bytes() == 0 { PHASE } else { 0 };
         let entry = self.ring.entry(position);
         debug_assert_eq!(self.ring.entry_size, LONG_ENTRY_BYTES);
         // SAFETY: the entry is inside the ring, which the relay made of long entries.
         unsafe {
-            entry
-                .cast::<[u64; 2]>()
-                .write([completion.head | phase, completion.source]);
+            entry.cast::<[u64; 2]>().write([completion.head | phase, completion.source]);
             entry.add(2).cast::<[u8; 16]>().write(extension);
         }
     }
@@ -233,17 +218,11 @@ mod tests {
 
     #[test]
     fn a_receive_has_the_cards_layout() {
-        let completion = Completion {
-            head: 0x22e0_0009_0d00_0102,
-            source: 0xcafe_f00d_0506_0708,
-        };
+        let completion = Completion { head: 0x22e0_0009_0d00_0102, source: 0xcafe_f00d_0506_0708 };
         assert!(completion.is_message() && !completion.is_for_request());
         assert_eq!((completion.id(), completion.message_len()), (0x0102, 8928));
-        assert_eq!(
-            (completion.source_card(), completion.source_qpn()),
-            (Some(0x0708), 0x0506)
-        );
-        assert_eq!(completion.immediate(), Some(0xcafe_f00d));
+        assert_eq!((completion.source_card(), completion.source_qpn()), (Some(0x0708), 0x0506));
+        assert_eq!(completion.immediate(), Some(0xcafe_f00d_u32.to_be()));
     }
 
     #[test]

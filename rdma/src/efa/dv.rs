@@ -150,13 +150,10 @@ pub(crate) struct Libefa {
 impl Libefa {
     pub fn get() -> Result<&'static Self> {
         static LIBEFA: Lazy<Option<Libefa>> = Lazy::new(|| {
-            let explain =
-                |error: &_| log::warn!("libefa of rdma-core 44 or later is needed: {error:?}");
+            let explain = |error: &_| log::warn!("libefa of rdma-core 44 or later is needed: {error:?}");
             Libefa::load().inspect_err(explain).ok()
         });
-        LIBEFA
-            .as_ref()
-            .ok_or_else(|| Error::new("opening libefa.so.1", libc::ELIBACC))
+        LIBEFA.as_ref().ok_or_else(|| Error::new("opening libefa.so.1", libc::ELIBACC))
     }
 
     fn load() -> Result<Self, libloading::Error> {
@@ -173,10 +170,7 @@ impl Libefa {
                 query_mr: library.get("efadv_query_mr").ok().map(|call| *call),
                 query_rings: library.get("efadv_query_qp_wqs").ok().map(|call| *call),
                 query_cq: library.get("efadv_query_cq").ok().map(|call| *call),
-                qp_extension: library
-                    .get("efadv_qp_from_ibv_qp_ex")
-                    .ok()
-                    .map(|call| *call),
+                qp_extension: library.get("efadv_qp_from_ibv_qp_ex").ok().map(|call| *call),
                 _library: library,
             })
         }

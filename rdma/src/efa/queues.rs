@@ -9,10 +9,9 @@ use super::receive::{self, ReceiveRing};
 use super::relay::{self, Relay};
 use super::ring::Ring;
 use super::send::{self, SendRing};
-use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, Request, dv};
+use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, Request, WIDE_INLINE_BYTES, dv};
 use crate::{
-    CompletionChannel, CompletionQueue, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result,
-    sys,
+    CompletionChannel, CompletionQueue, DataOrder, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result, sys,
 };
 
 const LOW_LATENCY_SERVICE_LEVEL: u8 = 8;
@@ -49,11 +48,20 @@ impl QueueConfig {
     /// Room for every request and buffer. Unsolicited writes have no bound, so they get the rest.
     fn completion_entries(&self, card: &Card) -> u32 {
         let most = card.context().attr().max_cqe as u32;
-        if self.unsolicited_writes {
-            most.min(1 << 16)
-        } else {
-            self.send_depth + self.receive_depth
-        }
+        if self.unsolicited_writes { most.min(1 << 16) } else { self.send_depth + self.receive_depth }
+    }
+
+    /// How a queue pair like this one would place incoming data of `opcode`.
+    pub fn data_order(
+        &self,
+        card: &Card,
+        pd: &Arc<ProtectionDomain>,
+        opcode: sys::ibv_wr_opcode::Type,
+    ) -> Result<DataOrder> {
+        let smallest = Self { send_depth: 1, receive_depth: 1, ..*self };
+        // SAFETY: no outside memory is given.
+        let cq = unsafe { card.completion_queue(2, None, None)? };
+        Ok(smallest.create_queue_pair(card, pd, &cq, &cq)?.data_order(opcode))
     }
 
     /// Makes the queue pair and brings it to ready-to-send.
@@ -80,15 +88,12 @@ impl QueueConfig {
         };
         let qp = match self.transport {
             Transport::Ud => QueuePair::new(spec)?,
-            Transport::Srd if self.low_latency => self
-                .create_srd(card, spec, LOW_LATENCY_SERVICE_LEVEL)
-                .or_else(|error| {
-                    log::info!(
-                        "{} has no low-latency class ({error}); using the default",
-                        card.name()
-                    );
+            Transport::Srd if self.low_latency => {
+                self.create_srd(card, spec, LOW_LATENCY_SERVICE_LEVEL).or_else(|error| {
+                    log::info!("{} has no low-latency class ({error}); using the default", card.name());
                     self.create_srd(card, spec, 0)
-                })?,
+                })?
+            }
             Transport::Srd => self.create_srd(card, spec, 0)?,
         };
         let retries = self.transport == Transport::Srd && card.can(Capabilities::RNR_RETRY);
@@ -102,20 +107,12 @@ impl QueueConfig {
             spec.send_ops |= sys::IBV_QP_EX_WITH_RDMA_READ;
         }
         if card.can(Capabilities::WRITE) {
-            spec.send_ops |=
-                sys::IBV_QP_EX_WITH_RDMA_WRITE | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
+            spec.send_ops |= sys::IBV_QP_EX_WITH_RDMA_WRITE | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
         }
         let mut efa = dv::QpInitAttr {
             sl,
-            flags: if self.unsolicited_writes {
-                dv::QP_UNSOLICITED_WRITE_RECV
-            } else {
-                0
-            },
-            wr_flags: card
-                .libefa
-                .qp_extension
-                .map_or(0, |_| dv::WR_WITH_PROCESSING_HINTS),
+            flags: if self.unsolicited_writes { dv::QP_UNSOLICITED_WRITE_RECV } else { 0 },
+            wr_flags: card.libefa.qp_extension.map_or(0, |_| dv::WR_WITH_PROCESSING_HINTS),
             ..Default::default()
         };
         let create = |attr: &mut _| {
@@ -137,20 +134,16 @@ pub struct Queues {
     relay: Option<Box<Relay>>,
     max_inline: usize,
     reports_gid: bool,
-    qp: QueuePair,
+    number: u16,
+    qp: Option<QueuePair>,
     cq: Arc<CompletionQueue>,
 }
 
 impl Queues {
     pub fn new(card: &Card, pd: &Arc<ProtectionDomain>, config: &QueueConfig) -> Result<Self> {
-        let channel = config
-            .waitable
-            .then(|| CompletionChannel::new(card.context()))
-            .transpose()?;
+        let channel = config.waitable.then(|| CompletionChannel::new(card.context())).transpose()?;
         // SAFETY: no outside memory is given.
-        let cq = unsafe {
-            card.completion_queue(config.completion_entries(card), channel.as_ref(), None)?
-        };
+        let cq = unsafe { card.completion_queue(config.completion_entries(card), channel.as_ref(), None)? };
         let qp = config.create_queue_pair(card, pd, &cq, &cq)?;
 
         let direct = (config.direct && card.exposes_rings()).then(|| card_rings(card, &qp, &cq));
@@ -158,9 +151,11 @@ impl Queues {
             Some(rings) => (None, rings),
             None => {
                 // SAFETY: both are kept beside the relay, and were made as it requires.
-                let relay =
-                    unsafe { Relay::new(card, &qp, &cq, config.transport == Transport::Srd) };
-                (Some(Box::new(relay)), host_rings(config))
+                let relay = unsafe { Relay::new(card, &qp, &cq, config.transport == Transport::Srd) };
+                (
+                    Some(Box::new(relay)),
+                    host_rings(config.max_inline as usize, config.receive_depth * config.receive_pieces),
+                )
             }
         };
         log::info!(
@@ -168,11 +163,7 @@ impl Queues {
             card.name(),
             config.transport,
             qp.number(),
-            if relay.is_some() {
-                "through ibv_wr_*"
-            } else {
-                "straight to its rings"
-            },
+            if relay.is_some() { "through ibv_wr_*" } else { "straight to its rings" },
         );
         Ok(Self {
             send,
@@ -181,13 +172,22 @@ impl Queues {
             relay,
             max_inline: config.max_inline as usize,
             reports_gid: card.can(Capabilities::SOURCE_GID),
-            qp,
+            number: qp.number() as u16,
+            qp: Some(qp),
             cq,
         })
     }
 
-    pub fn queue_pair(&self) -> &QueuePair {
-        &self.qp
+    /// The queue pair's number.
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    /// Destroys the queue pair, so that the card touches no buffer any more. Nothing completes
+    /// from here on, and whatever is posted is dropped.
+    pub fn shut_down(&mut self) {
+        (self.send, self.receive, self.completions) = host_rings(WIDE_INLINE_BYTES, 1);
+        (self.relay, self.qp) = (None, None);
     }
 
     #[inline(always)]
@@ -253,11 +253,7 @@ impl Queues {
     /// Whether [`poll`](Self::poll) will give something.
     #[inline(always)]
     pub fn has_completion(&mut self) -> bool {
-        !self.completions.is_empty()
-            || self
-                .relay
-                .as_mut()
-                .is_some_and(|relay| relay.poll(&mut self.completions))
+        !self.completions.is_empty() || self.relay.as_mut().is_some_and(|relay| relay.poll(&mut self.completions))
     }
 
     /// The next completion. After a run of them, call [`finish_polling`](Self::finish_polling).
@@ -315,31 +311,16 @@ type Rings = (SendRing, ReceiveRing, CompletionRing);
 fn card_rings(card: &Card, qp: &QueuePair, cq: &CompletionQueue) -> Option<Rings> {
     let [send, receive] = card.query_rings(qp).ok()?;
     let completions = card.query_completion_ring(cq).ok()?;
-    let usable = matches!(
-        send.entry_size as usize,
-        send::ENTRY_BYTES | send::WIDE_ENTRY_BYTES
-    ) && receive.entry_size as usize == receive::ENTRY_BYTES
+    let usable = matches!(send.entry_size as usize, send::ENTRY_BYTES | send::WIDE_ENTRY_BYTES)
+        && receive.entry_size as usize == receive::ENTRY_BYTES
         && (cq.channel().is_none() || !completions.doorbell.is_null());
     if !usable {
         return None;
     }
     // SAFETY: libefa keeps the mappings until the objects go, which `Queues` holds beside the rings.
     unsafe {
-        let work_ring = |attr: dv::WqAttr| {
-            Ring::mapped(
-                attr.buffer,
-                attr.num_entries,
-                attr.entry_size,
-                attr.doorbell,
-            )
-        };
-        let dv::CqAttr {
-            buffer,
-            num_entries,
-            entry_size,
-            doorbell,
-            ..
-        } = completions;
+        let work_ring = |attr: dv::WqAttr| Ring::mapped(attr.buffer, attr.num_entries, attr.entry_size, attr.doorbell);
+        let dv::CqAttr { buffer, num_entries, entry_size, doorbell, .. } = completions;
         Some((
             SendRing::new(work_ring(send)?, send.max_batch),
             ReceiveRing::new(work_ring(receive)?),
@@ -348,22 +329,11 @@ fn card_rings(card: &Card, qp: &QueuePair, cq: &CompletionQueue) -> Option<Rings
     }
 }
 
-fn host_rings(config: &QueueConfig) -> Rings {
-    let entry_size = if config.max_inline as usize > INLINE_BYTES {
-        send::WIDE_ENTRY_BYTES
-    } else {
-        send::ENTRY_BYTES
-    };
-    let pieces = config.receive_depth as usize * config.receive_pieces as usize;
+fn host_rings(max_inline: usize, receive_entries: u32) -> Rings {
+    let entry_size = if max_inline > INLINE_BYTES { send::WIDE_ENTRY_BYTES } else { send::ENTRY_BYTES };
     (
-        SendRing::new(
-            Ring::in_host_memory(relay::BATCH, entry_size),
-            relay::BATCH as u32,
-        ),
-        ReceiveRing::new(Ring::in_host_memory(pieces, receive::ENTRY_BYTES)),
-        CompletionRing::new(Ring::in_host_memory(
-            relay::BATCH,
-            completion::LONG_ENTRY_BYTES,
-        )),
+        SendRing::new(Ring::in_host_memory(relay::BATCH, entry_size), relay::BATCH as u32),
+        ReceiveRing::new(Ring::in_host_memory(receive_entries as usize, receive::ENTRY_BYTES)),
+        CompletionRing::new(Ring::in_host_memory(relay::BATCH, completion::LONG_ENTRY_BYTES)),
     )
 }

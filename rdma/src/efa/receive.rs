@@ -26,11 +26,7 @@ pub(super) struct ReceiveRing {
 
 impl ReceiveRing {
     pub fn new(ring: Ring) -> Self {
-        Self {
-            ring,
-            written: 0,
-            announced: 0,
-        }
+        Self { ring, written: 0, announced: 0 }
     }
 
     #[inline(always)]
@@ -45,15 +41,10 @@ impl ReceiveRing {
             let last = if index + 1 == pieces.len() { LAST } else { 0 };
             // No message is longer than the field, so the rest of a larger buffer goes unused.
             let len = piece.len.min(u16::MAX.into());
-            let sizes =
-                u64::from(id) | u64::from(len) << 16 | u64::from(piece.key & KEY_MASK) << 32;
+            let sizes = u64::from(id) | u64::from(len) << 16 | u64::from(piece.key & KEY_MASK) << 32;
             let entry = self.ring.entry(self.written.wrapping_mul(ENTRY_BYTES));
             // SAFETY: the entry is inside the ring, and has two words.
-            unsafe {
-                entry
-                    .cast::<[u64; 2]>()
-                    .write([piece.address, sizes | first | last])
-            };
+            unsafe { entry.cast::<[u64; 2]>().write([piece.address, sizes | first | last]) };
             self.written = self.written.wrapping_add(1);
         }
     }
@@ -72,10 +63,7 @@ impl ReceiveRing {
 
     /// Reads the waiting entries back, from a ring in host memory.
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Entry> {
-        assert!(
-            !self.ring.has_doorbell(),
-            "the card's receive ring cannot be read"
-        );
+        assert!(!self.ring.has_doorbell(), "the card's receive ring cannot be read");
         let (waiting, first) = (self.waiting(), self.announced);
         self.announced = self.written;
         let ring = &self.ring;
@@ -85,11 +73,7 @@ impl ReceiveRing {
             let [address, sizes] = unsafe { entry.cast::<[u64; 2]>().read() };
             Entry {
                 id: sizes as u16,
-                piece: Piece {
-                    address,
-                    len: u32::from((sizes >> 16) as u16),
-                    key: (sizes >> 32) as u32 & KEY_MASK,
-                },
+                piece: Piece { address, len: u32::from((sizes >> 16) as u16), key: (sizes >> 32) as u32 & KEY_MASK },
                 is_last: sizes & LAST != 0,
             }
         })
@@ -106,19 +90,12 @@ mod tests {
         // SAFETY: both outlive the ring's last use.
         let ring = unsafe { Ring::mapped(memory.as_mut_ptr().cast(), 4, 16, &mut doorbell) };
         let mut ring = ReceiveRing::new(ring.unwrap());
-        let piece = |address, len| Piece {
-            address,
-            len,
-            key: 0x12_3456,
-        };
+        let piece = |address, len| Piece { address, len, key: 0x12_3456 };
         ring.push(7, &[piece(0x1000, 0x28), piece(0x2000, 1 << 20)]);
         ring.push(8, &[piece(0x3000, 0)]);
         assert!(ring.ring_doorbell());
-        let expected = [
-            [0x1000, 0x4012_3456_0028_0007],
-            [0x2000, 0x8012_3456_ffff_0007],
-            [0x3000, 0xc012_3456_0000_0008],
-        ];
+        let expected =
+            [[0x1000, 0x4012_3456_0028_0007], [0x2000, 0x8012_3456_ffff_0007], [0x3000, 0xc012_3456_0000_0008]];
         assert_eq!((&memory[..6], doorbell), (expected.as_flattened(), 3));
     }
 }

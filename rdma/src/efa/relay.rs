@@ -40,12 +40,7 @@ unsafe impl Send for Relay {}
 impl Relay {
     /// # Safety
     /// `qp` and `cq` outlive the relay. Both come from `card`, and `qp` has the extended send calls.
-    pub unsafe fn new(
-        card: &Card,
-        qp: &QueuePair,
-        cq: &CompletionQueue,
-        takes_hints: bool,
-    ) -> Self {
+    pub unsafe fn new(card: &Card, qp: &QueuePair, cq: &CompletionQueue, takes_hints: bool) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
             let (qp, cq) = (sys::ibv_qp_to_qp_ex(qp.as_ptr()), cq.as_ptr().cast());
@@ -75,8 +70,7 @@ impl Relay {
         };
         if let Err(error) = Error::check("ibv_wr_complete", status) {
             log::warn!("{error}");
-            let refusal =
-                |request: Request<'_>| Completion::of_send(request.id, Status::QUEUE_PAIR_FAILED);
+            let refusal = |request: Request<'_>| Completion::of_send(request.id, Status::QUEUE_PAIR_FAILED);
             self.refused.extend(requests.map(refusal));
         }
     }
@@ -86,12 +80,11 @@ impl Relay {
     #[inline(always)]
     unsafe fn build(&self, request: Request<'_>) {
         let qp = self.qp;
-        let immediate = request.immediate.map(u32::to_be);
         // SAFETY: the caller's promise. libefa copies all that it is pointed at.
         unsafe {
             (*qp).wr_id = request.id.into();
             (*qp).wr_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
-            match (request.operation, immediate) {
+            match (request.operation, request.immediate) {
                 (Operation::Send(_), None) => call!(qp, wr_send),
                 (Operation::Send(_), Some(data)) => call!(qp, wr_send_imm, data),
                 (Operation::Read(_, from), _) => call!(qp, wr_rdma_read, from.key, from.address),
@@ -100,23 +93,14 @@ impl Relay {
                     call!(qp, wr_rdma_write_imm, to.key, to.address, data)
                 }
             }
-            let inline = |data: &[u8]| {
-                call!(
-                    qp,
-                    wr_set_inline_data,
-                    data.as_ptr().cast_mut().cast(),
-                    data.len()
-                )
-            };
+            let inline = |data: &[u8]| call!(qp, wr_set_inline_data, data.as_ptr().cast_mut().cast(), data.len());
             match request.operation {
                 Operation::Send(Payload::Inline(data)) => inline(data),
                 Operation::Send(Payload::InlineBlock(block, len)) => inline(&block[..len]),
                 Operation::Send(Payload::Two(first, second)) => {
                     call!(qp, wr_set_sge_list, 2, [sge(first), sge(second)].as_ptr());
                 }
-                Operation::Send(Payload::One(piece))
-                | Operation::Read(piece, _)
-                | Operation::Write(piece, _) => {
+                Operation::Send(Payload::One(piece)) | Operation::Read(piece, _) | Operation::Write(piece, _) => {
                     call!(qp, wr_set_sge, piece.key, piece.address, piece.len);
                 }
             }
@@ -140,10 +124,7 @@ impl Relay {
         for entry in ring.take_waiting() {
             self.pieces.push(sge(entry.piece));
             if entry.is_last {
-                let next = self
-                    .receives
-                    .as_mut_ptr()
-                    .wrapping_add(self.receives.len() + 1);
+                let next = self.receives.as_mut_ptr().wrapping_add(self.receives.len() + 1);
                 self.receives.push(sys::ibv_recv_wr {
                     wr_id: entry.id.into(),
                     next,
@@ -172,21 +153,12 @@ impl Relay {
     #[cold]
     fn refuse_receives(&mut self, error: Error, first_refused: *const sys::ibv_recv_wr) {
         log::warn!("{error}");
-        let nothing = Received {
-            len: 0,
-            destination: 0,
-            qpn: 0,
-            immediate: None,
-            is_write: false,
-            is_unsolicited: false,
-        };
-        let refused = self
-            .receives
-            .iter()
-            .skip_while(|&receive| !ptr::eq(receive, first_refused));
-        self.refused.extend(refused.map(|receive| {
-            Completion::of_receive(receive.wr_id as u16, Status::QUEUE_PAIR_FAILED, &nothing)
-        }));
+        let nothing =
+            Received { len: 0, destination: 0, qpn: 0, immediate: None, is_write: false, is_unsolicited: false };
+        let refused = self.receives.iter().skip_while(|&receive| !ptr::eq(receive, first_refused));
+        self.refused.extend(
+            refused.map(|receive| Completion::of_receive(receive.wr_id as u16, Status::QUEUE_PAIR_FAILED, &nothing)),
+        );
     }
 
     /// Fills the empty `ring` with what has completed, and says whether there was anything.
@@ -197,9 +169,7 @@ impl Relay {
         unsafe {
             if call!(self.cq, start_poll, &mut attr) != 0 {
                 let refusal = self.refused.pop_front();
-                return refusal
-                    .map(|refusal| ring.fill(0, refusal, [0; 16]))
-                    .is_some();
+                return refusal.map(|refusal| ring.fill(0, refusal, [0; 16])).is_some();
             }
             for ahead in 0..BATCH {
                 let (completion, extension) = self.current();
@@ -231,17 +201,14 @@ impl Relay {
                 return (Completion::of_send(id, status), extension);
             }
             let is_write = opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
-            let has_immediate =
-                call!(cq, read_wc_flags) & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
+            let has_immediate = call!(cq, read_wc_flags) & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
             let received = Received {
                 len: call!(cq, read_byte_len),
                 destination: call!(cq, read_slid) as u16,
                 qpn: call!(cq, read_src_qp) as u16,
-                immediate: has_immediate.then(|| u32::from_be(call!(cq, read_imm_data))),
+                immediate: has_immediate.then(|| call!(cq, read_imm_data)),
                 is_write,
-                is_unsolicited: is_write
-                    && self.reports_unsolicited
-                    && ((*efa_cq).is_unsolicited)(efa_cq),
+                is_unsolicited: is_write && self.reports_unsolicited && ((*efa_cq).is_unsolicited)(efa_cq),
             };
             let completion = Completion::of_receive(id, status, &received);
             if is_write {
@@ -258,9 +225,5 @@ impl Relay {
 
 #[inline(always)]
 fn sge(piece: Piece) -> sys::ibv_sge {
-    sys::ibv_sge {
-        addr: piece.address,
-        length: piece.len,
-        lkey: piece.key,
-    }
+    sys::ibv_sge { addr: piece.address, length: piece.len, lkey: piece.key }
 }

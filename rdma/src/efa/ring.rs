@@ -22,12 +22,7 @@ impl Ring {
     ///
     /// # Safety
     /// The entries and the doorbell, if any, stay mapped as long as the ring is used.
-    pub unsafe fn mapped(
-        base: *mut u8,
-        entries: u32,
-        entry_size: u32,
-        doorbell: *mut u32,
-    ) -> Option<Self> {
+    pub unsafe fn mapped(base: *mut u8, entries: u32, entry_size: u32, doorbell: *mut u32) -> Option<Self> {
         let known = entries.is_power_of_two() && entry_size.is_power_of_two() && entry_size >= 16;
         (known && !base.is_null()).then(|| Self {
             base,

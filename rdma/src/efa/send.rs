@@ -73,7 +73,7 @@ pub struct Request<'a> {
     pub id: u16,
     pub route: Route,
     pub operation: Operation<'a>,
-    /// For a send or a write.
+    /// For a send or a write. It is in network byte order, as in verbs.
     pub immediate: Option<u32>,
     /// Asks the card to favour packet rate over latency.
     pub burst: bool,
@@ -82,13 +82,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     #[inline(always)]
     pub fn new(id: u16, route: Route, operation: Operation<'a>) -> Self {
-        Self {
-            id,
-            route,
-            operation,
-            immediate: None,
-            burst: false,
-        }
+        Self { id, route, operation, immediate: None, burst: false }
     }
 }
 
@@ -154,9 +148,7 @@ impl SendRing {
                 (INLINE, data.len(), words(&padded))
             }
             Operation::Send(Payload::One(piece)) => (0, 1, join(piece.words(), [0; 2])),
-            Operation::Send(Payload::Two(first, second)) => {
-                (0, 2, join(first.words(), second.words()))
-            }
+            Operation::Send(Payload::Two(first, second)) => (0, 2, join(first.words(), second.words())),
             Operation::Read(local, remote) => (READ, 1, rdma(local, remote)),
             Operation::Write(local, remote) => (WRITE, 1, rdma(local, remote)),
         };
@@ -168,8 +160,7 @@ impl SendRing {
                 | flag(request.immediate.is_some(), HAS_IMMEDIATE)
                 | pair(request.id.into(), route.qpn.into())
                 | (count as u64) << 48,
-            pair(request.immediate.unwrap_or(0), route.destination.into())
-                | flag(request.burst, BURST_HINT),
+            pair(request.immediate.map_or(0, u32::from_be), route.destination.into()) | flag(request.burst, BURST_HINT),
             route.qkey.into(),
             route.handle & self.handle_mask,
         ];
@@ -192,7 +183,7 @@ impl SendRing {
             self.control ^= PHASE;
         }
         self.written = self.written.wrapping_add(1);
-        self.waiting += 1;
+        self.waiting = self.waiting.wrapping_add(1);
     }
 
     /// Hands the waiting entries to the card. False if they must be relayed instead.
@@ -209,10 +200,7 @@ impl SendRing {
 
     /// Reads the waiting entries back, from a ring in host memory.
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Request<'_>> + Clone {
-        assert!(
-            !self.ring.has_doorbell(),
-            "the card's send ring cannot be read"
-        );
+        assert!(!self.ring.has_doorbell(), "the card's send ring cannot be read");
         let waiting = usize::from(std::mem::take(&mut self.waiting));
         let (ring, end) = (&self.ring, self.position);
         (0..waiting).map(move |index| {
@@ -246,15 +234,8 @@ unsafe fn store<const N: usize>(to: *mut u64, words: [u64; N]) {
 #[inline(always)]
 fn decode(entry: &[u8]) -> Request<'_> {
     let [control, target, qkey, handle, a, b, c, d] = words(entry);
-    let piece = |sizes: u64, address| Piece {
-        address,
-        len: sizes as u32,
-        key: (sizes >> 32) as u32,
-    };
-    let remote = Remote {
-        address: b,
-        key: (a >> 32) as u32,
-    };
+    let piece = |sizes: u64, address| Piece { address, len: sizes as u32, key: (sizes >> 32) as u32 };
+    let remote = Remote { address: b, key: (a >> 32) as u32 };
     let count = (control >> 48) as usize;
     let operation = match control & (READ | WRITE | INLINE) {
         READ => Operation::Read(piece(c, d), remote),
@@ -265,14 +246,9 @@ fn decode(entry: &[u8]) -> Request<'_> {
     };
     Request {
         id: control as u16,
-        route: Route {
-            handle,
-            qkey: qkey as u32,
-            qpn: (control >> 32) as u16,
-            destination: (target >> 32) as u16,
-        },
+        route: Route { handle, qkey: qkey as u32, qpn: (control >> 32) as u16, destination: (target >> 32) as u16 },
         operation,
-        immediate: (control & HAS_IMMEDIATE != 0).then_some(target as u32),
+        immediate: (control & HAS_IMMEDIATE != 0).then_some((target as u32).to_be()),
         burst: target & BURST_HINT != 0,
     }
 }
@@ -281,21 +257,9 @@ fn decode(entry: &[u8]) -> Request<'_> {
 mod tests {
     use super::*;
 
-    const ROUTE: Route = Route {
-        handle: 0xdead_0000,
-        qkey: 0x1122_3344,
-        qpn: 0x0506,
-        destination: 0x0708,
-    };
-    const LOCAL: Piece = Piece {
-        address: 0x7f00_0000_1000,
-        len: 0x2000,
-        key: 0xab_cdef,
-    };
-    const REMOTE: Remote = Remote {
-        address: 0x5500_0000_2000,
-        key: 0x8765_4321,
-    };
+    const ROUTE: Route = Route { handle: 0xdead_0000, qkey: 0x1122_3344, qpn: 0x0506, destination: 0x0708 };
+    const LOCAL: Piece = Piece { address: 0x7f00_0000_1000, len: 0x2000, key: 0xab_cdef };
+    const REMOTE: Remote = Remote { address: 0x5500_0000_2000, key: 0x8765_4321 };
 
     /// A card's ring of two entries, and its doorbell.
     fn card_ring(memory: &mut [u64; 16], doorbell: &mut u32) -> SendRing {
@@ -309,7 +273,7 @@ mod tests {
         let (mut memory, mut doorbell) = ([0; 16], 0);
         let mut ring = card_ring(&mut memory, &mut doorbell);
         ring.push(Request {
-            immediate: Some(0xcafe_f00d),
+            immediate: Some(0xcafe_f00d_u32.to_be()),
             ..Request::new(0x0102, ROUTE, Operation::Write(LOCAL, REMOTE))
         });
         assert!(ring.batch_is_full() && ring.ring_doorbell());
@@ -334,10 +298,7 @@ mod tests {
             ring.push(Request::new(0, ROUTE, Operation::Send(Payload::One(LOCAL))));
             ring.ring_doorbell();
         }
-        assert_eq!(
-            (memory[0] & PHASE, memory[8] & PHASE, doorbell),
-            (PHASE, 0, 3)
-        );
+        assert_eq!((memory[0] & PHASE, memory[8] & PHASE, doorbell), (PHASE, 0, 3));
     }
 
     #[test]
@@ -354,7 +315,7 @@ mod tests {
                 Operation::Write(LOCAL, REMOTE),
             ]
             .map(|operation| Request {
-                immediate: Some(0),
+                immediate: Some(1),
                 burst: true,
                 ..Request::new(u16::MAX, ROUTE, operation)
             });

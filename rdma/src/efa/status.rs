@@ -30,45 +30,29 @@ impl Status {
         match self {
             Self::OK => "success",
             Self::FLUSHED => "the queue pair failed or closed before the operation ran",
-            Self::QUEUE_PAIR_FAILED => {
-                "the local queue pair failed; check dmesg for messages from the efa driver"
-            }
-            Self::UNSUPPORTED => {
-                "the card cannot do this operation; check the instance type's RDMA support"
-            }
-            Self::BAD_ADDRESS_HANDLE => {
-                "the card has no route for this peer; check that its address was not removed"
-            }
+            Self::QUEUE_PAIR_FAILED => "the local queue pair failed; check dmesg for messages from the efa driver",
+            Self::UNSUPPORTED => "the card cannot do this operation; check the instance type's RDMA support",
+            Self::BAD_ADDRESS_HANDLE => "the card has no route for this peer; check that its address was not removed",
             Self::BAD_LOCAL_KEY => {
                 "the local buffer is not registered for this use; check its descriptor, range and \
                  access flags, and that the region is still open"
             }
-            Self::TOO_LONG => {
-                "the message is longer than the card or the receive buffer allows; check its size"
-            }
+            Self::TOO_LONG => "the message is longer than the card or the receive buffer allows; check its size",
             Self::BAD_REMOTE_KEY => {
                 "the peer's buffer is not registered for this use; check the key, address, length \
                  and access flags, and that the peer has not closed the region"
             }
-            Self::ABORTED_BY_PEER => {
-                "the peer's card aborted the operation; check the peer's log and dmesg"
-            }
+            Self::ABORTED_BY_PEER => "the peer's card aborted the operation; check the peer's log and dmesg",
             Self::NO_SUCH_QUEUE_PAIR => {
                 "the peer's endpoint does not exist; check whether its process exited or closed it"
             }
             Self::RECEIVER_NOT_READY => {
-                "the peer had no receive buffer posted; check that it posts receives and reads its \
-                 completion queue"
+                "Destination resource not ready: the peer had no receive buffer posted; check that \
+                 it posts receives and reads its completion queue"
             }
-            Self::RECEIVE_TOO_SHORT => {
-                "the peer's receive buffer is too short; check the sizes on both sides"
-            }
-            Self::BAD_RESPONSE => {
-                "the peer's card gave an unexpected answer; check the peer's dmesg"
-            }
-            Self::FELL_SILENT => {
-                "the peer's card stopped answering; check whether its host is still up"
-            }
+            Self::RECEIVE_TOO_SHORT => "the peer's receive buffer is too short; check the sizes on both sides",
+            Self::BAD_RESPONSE => "the peer's card gave an unexpected answer; check the peer's dmesg",
+            Self::FELL_SILENT => "the peer's card stopped answering; check whether its host is still up",
             Self::UNKNOWN_TO_PEER => {
                 "the peer's card does not know us; check that the peer has inserted our address \
                  before we read or write its memory"
