@@ -5,6 +5,7 @@
 
 mod ah;
 mod cache;
+pub mod cm;
 mod cq;
 mod device;
 pub mod efa;
