@@ -1,0 +1,26 @@
+//! What both providers do alike with a card: register memory, and describe it to `fi_getinfo`.
+
+mod memory;
+mod offer;
+
+pub use memory::{Registrar, cache_limits, pin_of, rights_to_pin, rights_to_register};
+pub use offer::{BASIC_REGISTRATION, EVERYWHERE, MESSAGES, RMA, card_info, rdm_offer};
+
+/// Declares a provider's settings, and `all()` to list them.
+#[macro_export]
+macro_rules! settings {
+    ($($name:ident: $type:ty = $variable:literal, $help:literal;)*) => {
+        $(pub static $name: shim::Setting<$type> = shim::Setting::new($variable, $help);)*
+
+        pub fn all() -> Vec<&'static dyn shim::AnySetting> {
+            vec![$(&$name),*]
+        }
+    };
+}
+
+/// Logs a failed verb, and gives its error number.
+#[cold]
+pub fn logged(error: rdma::Error) -> shim::Error {
+    log::warn!("{error}");
+    shim::Error::from_errno(error.errno)
+}
