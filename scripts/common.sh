@@ -1,9 +1,10 @@
 # shellcheck shell=bash
-# Shared by the scripts in this directory.
+# shellcheck disable=SC2034 # the variables are for the scripts that source this one
+# Shared by the scripts here and in packaging/.
 
-# shellcheck disable=SC2034 # used by the scripts that source this one
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=$(realpath -m "${OXFAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oxfab}")
+target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 export OXFAB_CACHE=$cache
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }

@@ -1,0 +1,1 @@
+include oxfab/Makefile.am-compat
