@@ -1,1 +1,20 @@
-//! The same-host link.
+//! The same-host link: rings in shared memory, found through abstract Unix sockets.
+//!
+//! docs/same-host.md describes the design.
+
+mod address;
+mod bell;
+mod connections;
+mod descriptor;
+mod idle;
+mod link;
+mod loan;
+mod memory;
+mod neighbour;
+mod primitive;
+mod ring;
+mod socket;
+mod transfer;
+
+pub use address::{is_local_address, local_address};
+pub use link::ShmLink;

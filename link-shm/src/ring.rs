@@ -1,0 +1,475 @@
+//! A one-way queue of packets between two processes.
+//!
+//! Each packet takes one slot, a cache line that ends with a stamp. The reader watches the next
+//! stamp, so a short packet costs one line's transfer. A longer body lies in a chunk, and the slot
+//! says where. The writer alone decides where things go, and takes memory as traffic calls for it.
+//! Neither side ever waits for the other, or trusts what the other wrote.
+
+use std::collections::VecDeque;
+use std::ops::Deref;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::compiler_fence;
+
+use crate::primitive::{AtomicU32, AtomicU64, Bytes, CHUNK, CHUNKS, FIRST_SLOTS, PAGE, SLOT_STEP, SLOTS, fence};
+
+/// The longest packet that travels in its slot.
+pub const INLINE: usize = 60;
+const LINE: usize = 64;
+const BODIES: usize = CHUNK * CHUNKS;
+
+// A stamp holds the packet's number in its upper half, then these flags, then an inline length.
+const WRITTEN: u32 = 1 << 15;
+const LAST_OF_LAP: u32 = 1 << 14;
+const NOTE: u32 = 1 << 13;
+const IN_CHUNK: u32 = 1 << 12;
+const DETAILS: u32 = WRITTEN - 1;
+
+/// In `consumed`: the reader wants notes only.
+const HOLD: u64 = 1 << 63;
+
+// The values of `attention`. A fence after each packet would stall the writer for a whole line
+// transfer, so a ring that is `POLLED` goes without one. A packet written just as that state ends
+// may therefore ring no bell, and the reader has to look once more a little later.
+const WATCHFUL: u32 = 0;
+const POLLED: u32 = 1;
+const PARKED: u32 = 2;
+
+/// The link's own words to its peer, which share the ring with the engine's packets.
+pub type Note = [u64; 5];
+
+/// Keeps neighbouring lines, which processors fetch in pairs, out of each other's way.
+#[repr(C, align(128))]
+#[derive(Default)]
+pub struct Apart<T>(pub T);
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Signals {
+    attention: AtomicU32,
+    wants_room: AtomicU32,
+}
+
+#[repr(C, align(64))]
+pub struct Slot {
+    pub bytes: Bytes<INLINE>,
+    pub stamp: AtomicU32,
+}
+
+/// Starts on a page, so that it can be freed.
+#[repr(C, align(4096))]
+pub struct Bodies(pub Bytes<BODIES>);
+
+/// The memory that both sides map. All zeros is an empty ring.
+#[repr(C)]
+pub struct Shared {
+    pub signals: Apart<Signals>,
+    pub consumed: Apart<AtomicU64>,
+    pub slots: [Slot; SLOTS],
+    pub bodies: Bodies,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Full,
+    NoMemory,
+}
+
+/// What a send leaves to its caller.
+#[must_use]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    Done,
+    /// The reader no longer looks at this ring.
+    RingBell,
+}
+
+/// The bytes that all of a link's rings have allocated. Past `AMPLE`, a ring grows only when full.
+#[derive(Default)]
+pub struct Budget(pub usize);
+
+impl Budget {
+    const AMPLE: usize = 4 << 20;
+}
+
+pub struct Writer<M> {
+    memory: M,
+    sent: u64,
+    /// `sent` may reach this before anything needs checking.
+    limit: u64,
+    slot: usize,
+    /// The slots in this lap and in the one before. Laps never get shorter.
+    lap: usize,
+    previous_lap: usize,
+    /// The part of the current chunk that is allocated and unused.
+    room: std::ops::Range<usize>,
+    chunk: usize,
+    /// The other chunks, oldest first, each with the count of packets that frees it.
+    retired: VecDeque<(usize, u64)>,
+    allocated: usize,
+    consumed: u64,
+    held: bool,
+    /// `consumed` and `held` when something last found no room.
+    refused_at: (u64, bool),
+}
+
+impl<M: Deref<Target = Shared>> Writer<M> {
+    pub fn new(memory: M) -> Self {
+        Self {
+            memory,
+            sent: 0,
+            limit: 0,
+            slot: 0,
+            lap: FIRST_SLOTS,
+            previous_lap: FIRST_SLOTS,
+            room: 0..0,
+            chunk: 0,
+            retired: VecDeque::new(),
+            allocated: 0,
+            consumed: 0,
+            held: false,
+            refused_at: (0, false),
+        }
+    }
+
+    /// Whether `send` would succeed with no further work.
+    #[inline(always)]
+    pub fn has_room(&self, len: usize) -> bool {
+        self.sent != self.limit && (len <= INLINE || len <= self.room.end - self.room.start)
+    }
+
+    /// Makes room for a packet of at most `CHUNK` bytes.
+    pub fn reserve(&mut self, len: usize, budget: &mut Budget) -> Result<(), Refusal> {
+        self.reserve_slot(budget)?;
+        if len > INLINE {
+            self.reserve_body(len, budget)?;
+        }
+        if self.held {
+            self.refresh();
+        }
+        if self.held {
+            self.limit = self.sent;
+            return Err(self.full());
+        }
+        Ok(())
+    }
+
+    /// `has_room` or `reserve` must have agreed to `len`.
+    #[inline(always)]
+    pub fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Sent {
+        debug_assert!(self.has_room(len));
+        if len > INLINE {
+            self.write_body(len, fill);
+            return self.publish(IN_CHUNK);
+        }
+        // SAFETY: the reader has released every slot below `limit`.
+        unsafe { self.memory.slots[self.slot % SLOTS].bytes.write(0, len, fill) };
+        self.publish(len as u32)
+    }
+
+    /// Notes pass even while the reader holds packets back.
+    pub fn send_note(
+        &mut self,
+        note: Note,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        budget: &mut Budget,
+    ) -> Result<Sent, Refusal> {
+        self.reserve_slot(budget)?;
+        self.reserve_body(len, budget)?;
+        self.write_body(len, fill);
+        let fill_note = |bytes: &mut [u8]| {
+            for (bytes, word) in bytes.chunks_exact_mut(8).zip(note) {
+                bytes.copy_from_slice(&word.to_ne_bytes());
+            }
+        };
+        // SAFETY: the reader has released every slot below `limit`.
+        unsafe { self.memory.slots[self.slot % SLOTS].bytes.write(8, size_of::<Note>(), fill_note) };
+        let sent = self.publish(NOTE | IN_CHUNK);
+        if self.held {
+            self.limit = self.sent;
+        }
+        Ok(sent)
+    }
+
+    #[inline(always)]
+    fn write_body(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let offset = self.room.start;
+        self.room.start += len.next_multiple_of(LINE);
+        let place = (offset as u64) << 32 | len as u64;
+        // SAFETY: the reader has released the current chunk, and every slot below `limit`.
+        unsafe {
+            self.memory.bodies.0.write(offset, len, fill);
+            self.memory.slots[self.slot % SLOTS].bytes.write(0, 8, |bytes| bytes.copy_from_slice(&place.to_ne_bytes()));
+        }
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, mut details: u32) -> Sent {
+        let (slot, number) = (self.slot, self.sent);
+        self.sent += 1;
+        self.slot += 1;
+        if self.slot == self.lap {
+            (self.slot, self.previous_lap) = (0, self.lap);
+            details |= LAST_OF_LAP;
+        }
+        self.memory.slots[slot % SLOTS].stamp.store(stamp(number) | details, Release);
+        compiler_fence(SeqCst);
+        if self.memory.signals.0.attention.load(Relaxed) == POLLED { Sent::Done } else { self.check_attention() }
+    }
+
+    #[cold]
+    fn check_attention(&self) -> Sent {
+        fence(SeqCst);
+        let attention = &self.memory.signals.0.attention;
+        if attention.load(Relaxed) == PARKED && attention.compare_exchange(PARKED, WATCHFUL, Relaxed, Relaxed).is_ok() {
+            Sent::RingBell
+        } else {
+            Sent::Done
+        }
+    }
+
+    fn refresh(&mut self) {
+        let word = self.memory.consumed.0.load(Acquire);
+        self.consumed = (word & !HOLD).clamp(self.consumed, self.sent);
+        self.held = word & HOLD != 0;
+    }
+
+    fn free_slots(&self) -> usize {
+        if self.slot >= self.previous_lap {
+            return usize::MAX;
+        }
+        self.previous_lap.saturating_sub((self.sent - self.consumed) as usize)
+    }
+
+    fn reserve_slot(&mut self, budget: &mut Budget) -> Result<(), Refusal> {
+        if self.sent != self.limit {
+            return Ok(());
+        }
+        if self.free_slots() == 0 {
+            self.refresh();
+        }
+        if self.free_slots() == 0 {
+            return Err(self.full());
+        }
+        if self.slot + 1 == self.lap {
+            self.consider_longer_lap(budget);
+        }
+        // Stop short of the lap's last slot, where it may be made longer.
+        let run = (self.lap - 1 - self.slot).max(1);
+        self.limit = self.sent + run.min(self.free_slots()) as u64;
+        Ok(())
+    }
+
+    fn consider_longer_lap(&mut self, budget: &mut Budget) {
+        if self.lap + SLOT_STEP > SLOTS {
+            return;
+        }
+        self.refresh();
+        let is_wanted = budget.0 < Budget::AMPLE || self.sent - self.consumed > self.lap as u64 / 4;
+        // SAFETY: no lap has reached this slot yet. It is the first of its page.
+        if is_wanted && unsafe { self.memory.slots[self.lap].bytes.allocate(0, INLINE) } {
+            self.lap += SLOT_STEP;
+            budget.0 += SLOT_STEP * LINE;
+        }
+    }
+
+    fn reserve_body(&mut self, len: usize, budget: &mut Budget) -> Result<(), Refusal> {
+        assert!(len <= CHUNK);
+        if self.room.start + len > (self.chunk + 1) * CHUNK {
+            self.change_chunk(budget)?;
+        }
+        let end = self.room.start + len;
+        if end > self.allocated {
+            let more = end.next_multiple_of(PAGE) - self.allocated;
+            // SAFETY: nothing past `allocated` has been used.
+            if !unsafe { self.memory.bodies.0.allocate(self.allocated, more) } {
+                self.refresh();
+                return Err(if self.sent == self.consumed { Refusal::NoMemory } else { self.full() });
+            }
+            self.allocated += more;
+            budget.0 += more;
+        }
+        self.room.end = self.allocated.min((self.chunk + 1) * CHUNK).max(self.room.start);
+        Ok(())
+    }
+
+    fn full(&mut self) -> Refusal {
+        self.refused_at = (self.consumed, self.held);
+        Refusal::Full
+    }
+
+    fn change_chunk(&mut self, budget: &Budget) -> Result<(), Refusal> {
+        let count = self.retired.len() + 1;
+        let freed_by = self.retired.front().map_or(self.sent, |&(_, sent)| sent);
+        // With more chunks the writer reads `consumed` less often, and each read is a cache miss.
+        let may_grow = count < CHUNKS;
+        let is_growth_cheap = may_grow && budget.0 < Budget::AMPLE;
+        if self.consumed < freed_by && !is_growth_cheap {
+            self.refresh();
+        }
+        let is_free = self.consumed >= freed_by;
+        if !is_free && !may_grow {
+            return Err(self.full());
+        }
+        self.retired.push_back((self.chunk, self.sent));
+        self.chunk = self.retired.pop_front_if(|_| is_free).map_or(count, |(chunk, _)| chunk);
+        self.room = self.chunk * CHUNK..self.chunk * CHUNK;
+        Ok(())
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Frees the chunks, if the reader is done with them.
+    pub fn shrink(&mut self, budget: &mut Budget) {
+        if self.allocated == 0 {
+            return;
+        }
+        self.refresh();
+        if self.consumed == self.sent {
+            // SAFETY: the reader has released everything.
+            unsafe { self.memory.bodies.0.free() };
+            budget.0 -= self.allocated;
+            (self.allocated, self.chunk, self.room) = (0, 0, 0..0);
+            self.retired.clear();
+        }
+    }
+
+    pub fn close(self, budget: &mut Budget) {
+        budget.0 -= self.allocated + (self.lap - FIRST_SLOTS) * LINE;
+    }
+
+    /// Asks to be woken when the reader next releases something.
+    pub fn await_room(&mut self) -> Wait {
+        let was_asked = self.memory.signals.0.wants_room.swap(1, SeqCst) != 0;
+        fence(SeqCst);
+        self.refresh();
+        match (self.refused_at != (self.consumed, self.held), was_asked) {
+            (true, _) => Wait::Over,
+            (false, true) => Wait::Safe,
+            (false, false) => Wait::LookAgain,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    Over,
+    /// The other side uses no fence, so it may have missed the request by a hair.
+    LookAgain,
+    Safe,
+}
+
+#[inline(always)]
+fn stamp(number: u64) -> u32 {
+    (number as u32) << 16 | WRITTEN
+}
+
+pub enum Item<'a> {
+    Packet(&'a [u8]),
+    Note(Note, &'a [u8]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+pub struct Reader<M> {
+    memory: M,
+    received: u64,
+    slot: usize,
+    is_polled: bool,
+}
+
+impl<M: Deref<Target = Shared>> Reader<M> {
+    pub fn new(memory: M) -> Self {
+        Self { memory, received: 0, slot: 0, is_polled: false }
+    }
+
+    /// What the next slot's stamp says, once it is written.
+    #[inline(always)]
+    pub fn peek(&self) -> Option<Details> {
+        let details = self.memory.slots[self.slot % SLOTS].stamp.load(Acquire) ^ stamp(self.received);
+        (details <= DETAILS).then_some(Details(details))
+    }
+
+    /// Shows the item that `peek` found, and moves past it. It stays in place until `release`.
+    #[inline(always)]
+    pub fn take(&mut self, Details(details): Details, show: impl FnOnce(Item)) -> Result<(), Corrupt> {
+        let slot = &self.memory.slots[self.slot % SLOTS];
+        self.received += 1;
+        self.slot = if details & LAST_OF_LAP == 0 { self.slot + 1 } else { 0 };
+        let inline_len = (details & !LAST_OF_LAP) as usize;
+        if inline_len <= INLINE {
+            // SAFETY: the stamp handed this slot over.
+            unsafe { slot.bytes.read(0, inline_len, |bytes| show(Item::Packet(bytes))) };
+            return Ok(());
+        }
+        let word = |index: usize| {
+            // SAFETY: as above.
+            unsafe { slot.bytes.read(index * 8, 8, |bytes| bytes.try_into().map_or(0, u64::from_ne_bytes)) }
+        };
+        let place = word(0);
+        let (offset, len) = ((place >> 32) as usize, place as u32 as usize);
+        if details & IN_CHUNK == 0 || len > CHUNK || offset > BODIES - len {
+            return Err(Corrupt);
+        }
+        let note = (details & NOTE != 0).then(|| std::array::from_fn(|index| word(index + 1)));
+        let show_body = |body: &[u8]| match note {
+            Some(note) => show(Item::Note(note, body)),
+            None => show(Item::Packet(body)),
+        };
+        // SAFETY: the stamp handed the body over too.
+        unsafe { self.memory.bodies.0.read(offset, len, show_body) };
+        Ok(())
+    }
+
+    /// Hands back what was taken. With `hold`, the writer soon stops sending packets.
+    /// Returns whether the writer must be woken.
+    #[must_use]
+    #[inline(always)]
+    pub fn release(&mut self, hold: bool) -> bool {
+        self.memory.consumed.0.store(self.received | if hold { HOLD } else { 0 }, Release);
+        compiler_fence(SeqCst);
+        let wants_room = &self.memory.signals.0.wants_room;
+        wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
+    }
+
+    #[inline(always)]
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    #[inline(always)]
+    pub fn is_polled(&self) -> bool {
+        self.is_polled
+    }
+
+    /// Spares the writer its fences, for as long as the reader keeps looking.
+    pub fn promise_to_poll(&mut self) {
+        self.is_polled = true;
+        self.memory.signals.0.attention.store(POLLED, Relaxed);
+    }
+
+    /// Has the writer ring the bell for its next packet.
+    pub fn park(&mut self) -> Wait {
+        self.memory.signals.0.attention.store(PARKED, Relaxed);
+        fence(SeqCst);
+        let was_polled = std::mem::take(&mut self.is_polled);
+        match (self.peek(), was_polled) {
+            (_, true) => Wait::LookAgain,
+            (Some(_), false) => Wait::Over,
+            (None, false) => Wait::Safe,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Details(u32);
+
+impl Details {
+    #[inline(always)]
+    pub fn has_body(self) -> bool {
+        self.0 & IN_CHUNK != 0
+    }
+}
