@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use shim::{AtomicKind, EndpointHandle, Error, Info, MemoryRequest, Result};
 
-use crate::{Address, Link, Pin};
+use crate::{Address, DomainState, Link, Pin};
 
 /// A provider's card, or its lack of one, as one domain uses it.
 pub trait Adapter: Any + Send + Sync {
@@ -45,9 +45,6 @@ pub trait Adapter: Any + Send + Sync {
         Err(Error::NOT_IMPLEMENTED)
     }
 }
-
-/// What a domain's objects share.
-pub struct DomainState;
 
 /// A provider's side of one RDM endpoint: its own options, and the making of its links.
 pub trait Transport: Send + 'static {

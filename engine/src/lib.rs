@@ -2,8 +2,16 @@
 
 mod adapter;
 mod address;
+mod av;
+pub mod completion;
+mod domain;
 mod link;
+mod lock;
+pub mod memory;
 
 pub use adapter::*;
 pub use address::*;
+pub use av::{Av, AvObserver};
+pub use domain::{Domain, DomainState, downcast};
 pub use link::*;
+pub use lock::{Guard, Lock, Threading};

@@ -1,0 +1,176 @@
+//! The completion queue.
+//!
+//! A completion found while this queue is being read goes straight into the caller's array. Any other
+//! is staged in a queue that grows, so no size overruns.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::Duration;
+
+use shim::{Completion, CqArray, Error, FailedCompletion, Flags, Result};
+
+use super::sources::Sources;
+use crate::{Lock, Threading};
+
+/// Marks the place of an error among the staged completions. libfabric leaves this bit to providers.
+const FAILED: Flags = Flags::from_bits_retain(1 << 63);
+/// Reads that staged entries satisfy skip progress, but not more often than this in a row.
+const READS_WITHOUT_PROGRESS: u32 = 16;
+
+pub struct Cq {
+    pub(super) sources: Arc<Sources>,
+    staged: Lock<Staged>,
+    /// Whether `staged` holds anything, so that the common read need not lock it.
+    has_staged: AtomicBool,
+    signalled: AtomicBool,
+}
+
+#[derive(Default)]
+struct Staged {
+    entries: VecDeque<Completion>,
+    errors: VecDeque<FailedCompletion>,
+    reads_without_progress: u32,
+}
+
+impl Cq {
+    pub(crate) fn new(threading: Threading, waitable: bool) -> Result<Self> {
+        Ok(Self {
+            sources: Sources::new(threading, waitable)?,
+            staged: Lock::new(threading, Staged::default()),
+            has_staged: AtomicBool::new(false),
+            signalled: AtomicBool::new(false),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&self, reader: &mut Reader<'_, '_>, completion: &Completion) {
+        let direct = reader.cq.is_some_and(|cq| std::ptr::eq(cq, self)) && !self.has_staged.load(Relaxed);
+        if !(direct && reader.array.push(completion)) {
+            self.stage(completion);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn stage(&self, completion: &Completion) {
+        {
+            let mut staged = self.staged.lock();
+            staged.entries.push_back(*completion);
+            self.has_staged.store(true, Relaxed);
+        }
+        self.sources.notify();
+    }
+
+    #[cold]
+    pub(super) fn stage_error(&self, failed: FailedCompletion) {
+        {
+            let mut staged = self.staged.lock();
+            staged.entries.push_back(Completion { flags: FAILED, ..failed.completion });
+            staged.errors.push_back(failed);
+            self.has_staged.store(true, Relaxed);
+        }
+        self.sources.notify();
+    }
+
+    /// Moves staged entries to `array`, up to the first error. Returns whether progress is due.
+    #[inline(never)]
+    fn drain(&self, array: &mut CqArray<'_>) -> bool {
+        let staged = &mut *self.staged.lock();
+        let room = array.room();
+        while staged.entries.front().is_some_and(|entry| !entry.flags.contains(FAILED) && array.push(entry)) {
+            staged.entries.pop_front();
+        }
+        self.has_staged.store(!staged.entries.is_empty(), Relaxed);
+        let satisfied = room != 0 && array.room() == 0 && staged.reads_without_progress < READS_WITHOUT_PROGRESS;
+        staged.reads_without_progress = if satisfied { staged.reads_without_progress + 1 } else { 0 };
+        !satisfied
+    }
+
+    #[cold]
+    fn error_is_next(&self) -> bool {
+        self.staged.lock().entries.front().is_some_and(|entry| entry.flags.contains(FAILED))
+    }
+}
+
+impl shim::CompletionQueue for Cq {
+    #[inline]
+    fn read(&self, array: &mut CqArray<'_>) -> Result<()> {
+        let room = array.room();
+        if self.has_staged.load(Relaxed) && !self.drain(array) {
+            return Ok(());
+        }
+        self.sources.progress(Some(self), array);
+        if self.has_staged.load(Relaxed) {
+            if array.room() != 0 {
+                self.drain(array);
+            }
+            if array.room() == room && self.error_is_next() {
+                return Err(Error::AVAILABLE);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_blocking(&self, array: &mut CqArray<'_>, timeout: Option<Duration>) -> Result<()> {
+        let room = array.room();
+        let attempt = || {
+            self.read(array)?;
+            Ok(array.room() != room
+                || !self.staged.lock().entries.is_empty() && room == 0
+                || self.signalled.swap(false, SeqCst))
+        };
+        self.sources.block(timeout, attempt).map(drop)
+    }
+
+    #[cold]
+    fn read_error(&self) -> Option<FailedCompletion> {
+        let mut staged = self.staged.lock();
+        staged.entries.pop_front_if(|entry| entry.flags.contains(FAILED))?;
+        self.has_staged.store(!staged.entries.is_empty(), Relaxed);
+        staged.errors.pop_front()
+    }
+
+    fn signal(&self) -> Result<()> {
+        let waiter = self.sources.waiter()?;
+        self.signalled.store(true, SeqCst);
+        waiter.wake();
+        Ok(())
+    }
+}
+
+impl shim::Waitable for Cq {
+    fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.sources.waiter()?.descriptor())
+    }
+
+    fn try_wait(&self) -> Result<()> {
+        self.sources.try_wait(|| !self.staged.lock().entries.is_empty())
+    }
+}
+
+/// The call, if any, on whose behalf an endpoint is making progress.
+pub struct Reader<'r, 'a> {
+    cq: Option<&'r Cq>,
+    array: &'r mut CqArray<'a>,
+    /// The room at which the caller has all that it asked for; unreachable if it asked for nothing.
+    satisfied_at: usize,
+}
+
+impl<'r, 'a> Reader<'r, 'a> {
+    #[inline(always)]
+    pub(super) fn new(cq: Option<&'r Cq>, array: &'r mut CqArray<'a>) -> Self {
+        Self { cq, satisfied_at: usize::from(array.room() == 0), array }
+    }
+
+    /// Runs `work` with a reader that takes nothing, so that every completion is staged.
+    #[inline(always)]
+    pub fn absent<T>(work: impl FnOnce(&mut Reader<'_, '_>) -> T) -> T {
+        work(&mut Reader::new(None, &mut CqArray::none()))
+    }
+
+    #[inline(always)]
+    pub fn is_satisfied(&self) -> bool {
+        self.array.room() == self.satisfied_at
+    }
+}

@@ -1,0 +1,184 @@
+//! Registered memory, and the checks on a peer's access to it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use arrayvec::ArrayVec;
+use foldhash::HashMap;
+use shim::{Buffer, Error, Flags, IOV_LIMIT, MemoryRequest, Result, Tally};
+use wire::Span;
+
+use super::Buffers;
+use crate::completion::Counter;
+use crate::{DomainState, Keys, Lock, Pin, downcast};
+
+pub struct Region {
+    memory: Buffer,
+    access: Flags,
+    keys: Keys,
+    open: AtomicBool,
+    has_counters: AtomicBool,
+    bindings: Lock<Bindings>,
+    domain: Weak<DomainState>,
+}
+
+struct Bindings {
+    registration: Option<Pin>,
+    counters: Vec<Arc<Counter>>,
+}
+
+impl Region {
+    /// The region that `buffer`'s descriptor names, if the buffer really lies in it.
+    #[inline(always)]
+    pub fn of(buffer: &Buffer) -> Option<&Self> {
+        let region: &Self = buffer.descriptor()?.downcast_ref()?;
+        region.part(buffer.address(), buffer.len() as u64).map(|_| region)
+    }
+
+    #[inline(always)]
+    pub fn keys(&self) -> Keys {
+        self.keys
+    }
+
+    #[inline(always)]
+    pub fn access(&self) -> Flags {
+        self.access
+    }
+
+    /// Runs `inspect` on what the adapter's `register` gave, while the region is open.
+    pub fn with_registration<T>(&self, inspect: impl FnOnce(&Pin) -> T) -> Option<T> {
+        self.bindings.lock().registration.as_ref().map(inspect)
+    }
+
+    #[inline(always)]
+    fn part(&self, address: u64, len: u64) -> Option<Buffer> {
+        let offset = address.checked_sub(self.memory.address())?;
+        let room = (self.memory.len() as u64).checked_sub(offset)?;
+        (len <= room).then(|| self.memory.part(offset as usize, len as usize))
+    }
+}
+
+impl shim::MemoryRegion for Region {
+    fn key(&self) -> u64 {
+        self.keys.remote
+    }
+
+    fn bind_counter(&self, counter: &Arc<dyn shim::Counter>, events: Flags) -> Result<()> {
+        if events != Flags::REMOTE_WRITE {
+            log::warn!("a memory region's counter counts FI_REMOTE_WRITE and nothing else");
+            return Err(Error::BAD_FLAGS);
+        }
+        self.bindings.lock().counters.push(downcast(counter.clone())?);
+        self.has_counters.store(true, Relaxed);
+        Ok(())
+    }
+
+    fn close(&self) {
+        self.open.store(false, Relaxed);
+        if let Some(domain) = self.domain.upgrade() {
+            domain.regions.lock().by_key.remove(&self.keys.remote);
+        }
+        *self.bindings.lock() = Bindings { registration: None, counters: Vec::new() };
+    }
+}
+
+/// A domain's open regions. Holding its lock is what makes atomic operations atomic.
+#[derive(Default)]
+pub struct Regions {
+    by_key: HashMap<u64, Arc<Region>>,
+    last_key: u32,
+}
+
+impl Regions {
+    pub(crate) fn add(
+        &mut self,
+        domain: &Arc<DomainState>,
+        request: &MemoryRequest,
+        registration: Option<Pin>,
+    ) -> Arc<Region> {
+        let keys = registration.as_ref().map_or_else(|| self.unused_keys(), |pin| pin.keys);
+        let region = Arc::new(Region {
+            memory: request.memory,
+            access: request.access,
+            keys,
+            open: AtomicBool::new(true),
+            has_counters: AtomicBool::new(false),
+            bindings: Lock::new(domain.threading(), Bindings { registration, counters: Vec::new() }),
+            domain: Arc::downgrade(domain),
+        });
+        self.by_key.insert(keys.remote, region.clone());
+        region
+    }
+
+    /// Keys are not reused until they wrap, so a stale one is refused rather than misread.
+    fn unused_keys(&mut self) -> Keys {
+        loop {
+            self.last_key = self.last_key.wrapping_add(1);
+            let key = self.last_key.into();
+            if !self.by_key.contains_key(&key) {
+                return Keys { local: key, remote: key };
+            }
+        }
+    }
+
+    /// Checks the keys, bounds and rights of a peer's request.
+    #[inline]
+    pub fn check(&self, spans: &[Span], access: Flags) -> Result<Target<&Arc<Region>>> {
+        let mut target = Target { buffers: Buffers::new(), regions: ArrayVec::new() };
+        for span in spans {
+            let (address, len, key) = (span.address.get(), span.len.get(), span.key.get());
+            let region = self.by_key.get(&key);
+            match region.filter(|region| region.access.contains(access)).and_then(|region| region.part(address, len)) {
+                Some(buffer) => target.buffers.push(buffer),
+                // As on InfiniBand, an access to no bytes needs no key.
+                None if len == 0 => continue,
+                None => return Err(refuse(span, access, region)),
+            }
+            target.regions.extend(region);
+        }
+        Ok(target)
+    }
+}
+
+#[cold]
+fn refuse(span: &Span, access: Flags, region: Option<&Arc<Region>>) -> Error {
+    let reason = match region {
+        None => "no open region has that key",
+        Some(region) if !region.access.contains(access) => "the region was registered without that access",
+        Some(_) => "they lie outside the region",
+    };
+    let Span { address, len, key } = span;
+    log::warn!("refused a peer {access:?} of {len} bytes at {address:#x} with key {key:#x}: {reason}");
+    Error::ACCESS
+}
+
+/// Memory that a peer has been allowed to access. It borrows its regions or, to outlast a call, owns them.
+#[derive(Default)]
+pub struct Target<R = Arc<Region>> {
+    pub buffers: Buffers,
+    regions: ArrayVec<R, IOV_LIMIT>,
+}
+
+impl Target<&Arc<Region>> {
+    pub fn into_owned(self) -> Target {
+        Target { buffers: self.buffers, regions: self.regions.into_iter().cloned().collect() }
+    }
+}
+
+impl<R: std::borrow::Borrow<Arc<Region>>> Target<R> {
+    /// False once the application has closed one of the regions.
+    pub fn is_open(&self) -> bool {
+        self.regions.iter().all(|region| region.borrow().open.load(Relaxed))
+    }
+
+    /// Counts one write on each region's counters.
+    #[inline]
+    pub fn count_write(&self) {
+        for (index, region) in self.regions.iter().map(R::borrow).enumerate() {
+            let is_first = || !self.regions[..index].iter().any(|earlier| Arc::ptr_eq(earlier.borrow(), region));
+            if region.has_counters.load(Relaxed) && is_first() {
+                region.bindings.lock().counters.iter().for_each(|counter| counter.increment(Tally::Successes));
+            }
+        }
+    }
+}
