@@ -49,6 +49,11 @@ pub struct RegistrationCache {
 }
 
 impl RegistrationCache {
+    /// Whether this process may watch its address space, without which nothing is cached.
+    pub fn check_monitor() -> Result<()> {
+        userfault::Userfault::open().map(drop)
+    }
+
     pub fn new(pd: &Arc<ProtectionDomain>, limits: CacheLimits) -> Self {
         Self { pd: Arc::clone(pd), cache: Cache::new(limits) }
     }
