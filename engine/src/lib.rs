@@ -8,6 +8,7 @@ mod domain;
 mod link;
 mod lock;
 pub mod memory;
+pub mod raw;
 
 pub use adapter::*;
 pub use address::*;

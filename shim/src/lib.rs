@@ -17,6 +17,6 @@ pub use fabric_sys as sys;
 pub use settings::{AnySetting, Setting, SettingValue};
 
 /// A panic that the barrier caught must not make the object unusable.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use shim::{Completion, Error, FailedCompletion, Fault, Flags, Result, Tally};
 
+use super::sources::Sources;
 use super::{Counter, Cq, Membership, Reader};
 use crate::downcast;
 
@@ -51,11 +52,28 @@ impl Reporter {
         self.transmit.is_some() || self.receive.is_some() || !self.counted.is_empty()
     }
 
+    /// Whether anything bound can be slept on.
+    pub fn is_waited_on(&self) -> bool {
+        self.lists().any(|list| list.is_waitable())
+    }
+
+    /// Whether both have the same CQs and counters, each for the same events.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        let identity = |reporter: &Self| {
+            let queues = [&reporter.transmit, &reporter.receive].map(|cq| cq.as_ref().map(Arc::as_ptr));
+            (queues, reporter.counters.each_ref().map(|counter| counter.as_ref().map(Arc::as_ptr)))
+        };
+        identity(self) == identity(other)
+    }
+
+    fn lists(&self) -> impl Iterator<Item = &Arc<Sources>> {
+        let queues = [&self.transmit, &self.receive].into_iter().flatten().map(|cq| &cq.sources);
+        queues.chain(self.counters.iter().flatten().map(|counter| &counter.sources))
+    }
+
     /// A place, not yet taken, among the sources of everything bound. `descriptors` wake sleepers.
     pub fn membership(&self, descriptors: &[BorrowedFd<'_>]) -> Result<Membership> {
-        let queues = [&self.transmit, &self.receive].into_iter().flatten().map(|cq| &cq.sources);
-        let mut lists: Vec<_> =
-            queues.chain(self.counters.iter().flatten().map(|counter| &counter.sources)).cloned().collect();
+        let mut lists: Vec<_> = self.lists().cloned().collect();
         lists.sort_by_key(Arc::as_ptr);
         lists.dedup_by_key(|list| Arc::as_ptr(list));
         Membership::new(lists, descriptors)

@@ -47,6 +47,10 @@ impl Sources {
         }
     }
 
+    pub fn is_waitable(&self) -> bool {
+        self.waiter.is_some()
+    }
+
     pub fn waiter(&self) -> Result<&Waiter> {
         self.waiter.as_ref().ok_or_else(|| {
             log::warn!("this CQ or counter was opened with FI_WAIT_NONE, so it cannot be waited on");
@@ -107,7 +111,7 @@ pub struct Membership {
 
 impl Membership {
     pub(super) fn new(lists: Vec<Arc<Sources>>, descriptors: &[BorrowedFd<'_>]) -> Result<Self> {
-        let waited_on = lists.iter().any(|list| list.waiter.is_some());
+        let waited_on = lists.iter().any(|list| list.is_waitable());
         let descriptors = descriptors.iter().filter(|_| waited_on).map(BorrowedFd::try_clone_to_owned);
         Ok(Self { lists, source: None, descriptors: descriptors.collect::<std::io::Result<_>>()? })
     }

@@ -1,0 +1,193 @@
+//! Checking an operation and handing it to the card.
+
+use shim::{Buffer, Context, Error, FabricAddress, Flags, IOV_LIMIT, Message, Receive, Result, Rma};
+
+use super::hub::State;
+use super::pool::Seat;
+use super::{Action, Piece, Queue, Ticket, Work};
+use crate::memory::{Buffers, Region, total_len};
+
+/// An operation for the send queue, with the limits that apply to its kind.
+pub struct Request<'a> {
+    pub action: Action,
+    /// The flags of its completion.
+    pub kind: Flags,
+    pub buffers: &'a [Buffer],
+    pub peer: FabricAddress,
+    pub data: u64,
+    pub flags: Flags,
+    pub context: Context,
+    pub max_pieces: usize,
+    pub max_len: u32,
+    /// `None` if the card fills the buffers.
+    pub max_inline: Option<u32>,
+}
+
+impl<Q: Queue> Seat<Q> {
+    #[inline(always)]
+    pub fn send(&self, message: Message<'_>) -> Result<()> {
+        match (message.tag, self.shape.prefix) {
+            (Some(_), _) => Err(Error::NOT_IMPLEMENTED),
+            (None, prefix) if prefix == 0 || Q::CONNECTED.is_some() => self.send_payload(message),
+            (None, _) => self.send_after_prefix(message.buffers, message),
+        }
+    }
+
+    #[inline(never)]
+    fn send_after_prefix(&self, buffers: &[Buffer], message: Message<'_>) -> Result<()> {
+        let mut buffers: Buffers = buffers.iter().copied().collect();
+        match buffers.first_mut().filter(|first| first.len() >= self.shape.prefix) {
+            Some(first) => *first = first.part(self.shape.prefix, usize::MAX),
+            None => return Err(refuse(Error::INVALID, "the first buffer must start with the message prefix")),
+        }
+        self.send_payload(Message { buffers: &buffers, ..message })
+    }
+
+    #[inline(always)]
+    fn send_payload(&self, message: Message<'_>) -> Result<()> {
+        let Message { buffers, destination: peer, data, flags, context, .. } = message;
+        let (action, kind, shape) = (Action::Send, Flags::MSG | Flags::SEND, &self.shape);
+        let (max_pieces, max_len, max_inline) = (shape.send_pieces, shape.max_message, Some(shape.inline_message));
+        self.submit(Request { action, kind, buffers, peer, data, flags, context, max_pieces, max_len, max_inline })
+    }
+
+    /// `direction` is `READ` or `WRITE`, and `class` is `RMA` or `ATOMIC`.
+    #[inline(always)]
+    pub fn rma(&self, rma: Rma<'_>, direction: Flags, class: Flags) -> Result<()> {
+        let Rma { buffers, peer, remote, data, flags, context } = rma;
+        let (&[remote], shape) = (remote, &self.shape) else {
+            return Err(refuse(Error::INVALID, "this endpoint's RMA takes exactly one remote piece"));
+        };
+        if total_len(buffers) as u64 > remote.len {
+            return Err(refuse(Error::INVALID, "an RMA's local buffers are longer than its remote piece"));
+        }
+        let (action, max_pieces, max_inline) = match direction {
+            Flags::WRITE => (Action::Write(remote), shape.write_pieces, Some(shape.inline_write)),
+            _ => (Action::Read(remote), shape.read_pieces, None),
+        };
+        let (kind, max_len) = (direction | class, shape.max_rma);
+        self.submit(Request { action, kind, buffers, peer, data, flags, context, max_pieces, max_len, max_inline })
+    }
+
+    #[inline(always)]
+    pub fn submit(&self, request: Request<'_>) -> Result<()> {
+        let Request { action, buffers, flags, .. } = request;
+        let len = total_len(buffers);
+        if buffers.len().max(1) > request.max_pieces || len > request.max_len as usize {
+            return Err(oversized(buffers.len(), request.max_pieces, len, request.max_len));
+        }
+        let inline = request.max_inline.is_some_and(|most| len <= most as usize);
+        if let (false, true, Some(most)) = (inline, flags.contains(Flags::INJECT), request.max_inline) {
+            return Err(oversized(buffers.len(), request.max_pieces, len, most));
+        }
+        let mut pieces = [Piece::default(); IOV_LIMIT];
+        let pieces = fill(&mut pieces, buffers, !inline)?;
+        let data = flags.contains(Flags::REMOTE_CQ_DATA).then_some(request.data as u32);
+
+        let state = &mut *self.hub.state.lock();
+        let State { members, queue, .. } = state;
+        let Some(Some(member)) = members.get_mut(self.index) else { return Err(Error::BAD_STATE) };
+        let mut connected = Q::CONNECTED;
+        let Some(route) = connected.as_mut().or_else(|| member.routes.get_mut(request.peer as usize)?.as_mut()) else {
+            queue.flush();
+            return Err(unknown(request.peer));
+        };
+        let Some(slot) = member.sends.take(request.context, request.kind, flags) else {
+            return Err(self.make_room(state));
+        };
+        let ticket = Ticket { pair: self.index as u32, slot };
+        let work = Work { ticket, action, pieces, len, inline, data, flags, buffers };
+        // SAFETY: the application lends the buffers until the completion, and a slot was free.
+        unsafe { queue.post(&mut member.pair, route, work) }.inspect_err(|_| _ = member.sends.release(slot))
+    }
+
+    #[inline(always)]
+    pub fn receive(&self, receive: Receive<'_>) -> Result<()> {
+        with_receive_pieces(
+            &receive,
+            self.shape.receive_pieces,
+            #[inline(always)]
+            |pieces| {
+                let state = &mut *self.hub.state.lock();
+                let State { members, queue, .. } = state;
+                let Some(Some(member)) = members.get_mut(self.index) else { return Err(Error::BAD_STATE) };
+                let Some(slot) = member.receives.take(receive.context, Flags::MSG | Flags::RECV, receive.flags) else {
+                    return Err(self.make_room(state));
+                };
+                let (ticket, more) = (Ticket { pair: self.index as u32, slot }, receive.flags.contains(Flags::MORE));
+                // SAFETY: the application lends the buffers until the completion, and a slot was free.
+                unsafe { queue.post_receive(&mut member.pair, ticket, pieces, more) }
+                    .inspect_err(|_| _ = member.receives.release(slot))
+            },
+        )
+    }
+
+    /// Progress is automatic here, so an application that only injects need never read its CQ.
+    #[cold]
+    fn make_room(&self, state: &mut State<Q>) -> Error {
+        state.queue.flush();
+        self.hub.drain(state);
+        Error::AGAIN
+    }
+}
+
+#[inline(always)]
+pub fn with_receive_pieces(
+    receive: &Receive<'_>,
+    max_pieces: usize,
+    post: impl FnOnce(&[Piece]) -> Result<()>,
+) -> Result<()> {
+    if receive.tag.is_some() {
+        return Err(Error::NOT_IMPLEMENTED);
+    } else if receive.flags.contains(Flags::MULTI_RECV) {
+        return Err(refuse(Error::BAD_FLAGS, "this endpoint has no FI_MULTI_RECV"));
+    } else if receive.buffers.len().max(1) > max_pieces {
+        return Err(oversized(receive.buffers.len(), max_pieces, 0, 0));
+    }
+    post(fill(&mut [Piece::default(); IOV_LIMIT], receive.buffers, true)?)
+}
+
+#[inline(always)]
+fn fill<'a>(pieces: &'a mut [Piece; IOV_LIMIT], buffers: &[Buffer], needs_keys: bool) -> Result<&'a [Piece]> {
+    let pieces = &mut pieces[..buffers.len()];
+    for (piece, buffer) in pieces.iter_mut().zip(buffers) {
+        let key = match needs_keys.then(|| Region::of(buffer)) {
+            Some(Some(region)) => region.keys().local as u32,
+            Some(None) if !buffer.is_empty() => return Err(unregistered()),
+            _ => 0,
+        };
+        // Only a receive can be longer, and no message fills 2 GiB.
+        *piece = Piece { address: buffer.address(), len: buffer.len().min(i32::MAX as usize) as u32, key };
+    }
+    Ok(pieces)
+}
+
+#[cold]
+pub fn refuse(error: Error, why: &str) -> Error {
+    log::warn!("{why}");
+    error
+}
+
+#[cold]
+fn unregistered() -> Error {
+    refuse(Error::INVALID, "each buffer needs the descriptor of a region that it lies in (FI_MR_LOCAL)")
+}
+
+#[cold]
+fn unknown(peer: FabricAddress) -> Error {
+    log::warn!("fi_addr_t {peer} is not in the address vector, or cannot be reached");
+    Error::INVALID
+}
+
+#[cold]
+fn oversized(pieces: usize, max_pieces: usize, len: usize, max_len: u32) -> Error {
+    if max_pieces == 0 {
+        refuse(Error::NOT_SUPPORTED, "this endpoint does not take that operation")
+    } else if pieces > max_pieces {
+        log::warn!("the operation has {pieces} pieces, and the limit is {max_pieces}");
+        Error::INVALID
+    } else {
+        log::warn!("the operation has {len} bytes, and the limit is {max_len}");
+        Error::MESSAGE_SIZE
+    }
+}
