@@ -2,16 +2,19 @@
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 use rustix::io::Errno;
 
+use crate::fid::handles;
+use crate::info::OwnedInfo;
 use crate::{ConnectionRequest, EventSource, Fault, Info, Result, lock};
 
 pub(crate) enum Event {
-    Request { info: Box<Info>, request: ConnectionRequest, data: Vec<u8> },
+    Request { info: OwnedInfo, data: Vec<u8> },
     Connected { data: Vec<u8> },
     Shutdown,
     Written { kind: u32, bytes: Vec<u8> },
@@ -24,6 +27,7 @@ pub(crate) struct Subject {
     pub context: usize,
 }
 
+#[derive(Clone)]
 pub(crate) struct Failure {
     pub fault: Fault,
     pub data: Vec<u8>,
@@ -64,7 +68,7 @@ impl EventQueue {
 
     /// Runs `change` on the entries, and keeps the bell in step with them.
     pub fn update<T>(&self, change: impl FnOnce(&mut Entries) -> T) -> T {
-        let mut entries: MutexGuard<'_, Entries> = lock(&self.entries);
+        let mut entries = lock(&self.entries);
         let was_empty = entries.is_empty();
         let outcome = change(&mut entries);
         // Neither call can fail on a counter that is only ever 0 or 1.
@@ -122,7 +126,13 @@ impl EventSink {
 
     /// `FI_CONNREQ`. The application gets `info`, with `request` as its handle.
     pub fn connection_request(&self, info: Info, request: ConnectionRequest, data: &[u8]) {
-        self.post(Event::Request { info: Box::new(info), request, data: data.to_vec() });
+        let entry = OwnedInfo::new(&info).and_then(|mut entry| entry.name_provider().map(|()| entry));
+        let Ok(mut info) = entry else { return log::warn!("no memory for a connection request") };
+        if let Some(subject) = *lock(&self.subject) {
+            info.set_objects(null_mut(), null_mut(), handles::add_request(subject.fid, request));
+            let event = Event::Request { info, data: data.to_vec() };
+            self.queue.update(|entries| entries.events.push_back((subject, event)));
+        }
     }
 
     /// `FI_CONNECTED`, with the peer's connection data.
@@ -151,12 +161,9 @@ impl EventSink {
     /// The endpoint is closing, so no entry may name it any more.
     pub(crate) fn retire(&self) {
         let Some(subject) = lock(&self.subject).take() else { return };
-        // Requests are dropped outside the lock, because that runs the provider's code.
-        let _unread = self.queue.update(|entries| {
+        self.queue.update(|entries| {
             entries.failures.retain(|(about, _)| *about != subject);
-            let (unread, others) = entries.events.drain(..).partition(|(about, _)| *about == subject);
-            entries.events = others;
-            unread
+            entries.events.retain(|(about, _)| *about != subject);
         });
     }
 }

@@ -1,8 +1,10 @@
 //! The bridge between libfabric's C tables and Rust traits.
 
 mod api;
-#[allow(dead_code)]
+mod entry;
 mod events;
+mod fid;
+mod info;
 mod logger;
 #[doc(hidden)]
 pub mod plugin;
@@ -14,6 +16,8 @@ pub use api::*;
 pub use events::EventSink;
 #[doc(hidden)]
 pub use fabric_sys as sys;
+pub use fid::{EndpointHandle, completion_queue, endpoint, memory_region};
+pub use info::negotiate;
 pub use settings::{AnySetting, Setting, SettingValue};
 
 /// A panic that the barrier caught must not make the object unusable.

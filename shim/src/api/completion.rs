@@ -25,6 +25,9 @@ impl Completion {
     }
 }
 
+/// The most `err_data` that an error entry carries: `max_err_data`.
+pub const MAX_ERROR_DATA: usize = 1024;
+
 /// Why an operation failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {

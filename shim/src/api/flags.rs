@@ -41,3 +41,12 @@ bitflags::bitflags! {
         const DIRECTED_RECV = sys::FI_DIRECTED_RECV;
     }
 }
+
+impl Flags {
+    /// How far a transfer must have come before it completes.
+    pub const COMPLETION_LEVELS: Self =
+        Self::INJECT_COMPLETE.union(Self::TRANSMIT_COMPLETE).union(Self::DELIVERY_COMPLETE).union(Self::MATCH_COMPLETE);
+    /// What an endpoint's `op_flags` may hold.
+    pub const TX_DEFAULTS: Self = Self::COMPLETION_LEVELS.union(Self::COMPLETION).union(Self::INJECT);
+    pub const RX_DEFAULTS: Self = Self::COMPLETION.union(Self::MULTI_RECV);
+}

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Atomic, AtomicKind, Buffer, Context, CqArray, Error, EventSink, FabricAddress, FailedCompletion, Flags, Info,
-    Message, Receive, Result, Rma,
+    Atomic, AtomicKind, Buffer, Context, CqArray, EndpointHandle, Error, EventSink, FabricAddress, FailedCompletion,
+    Flags, Info, Message, Receive, Result, Rma,
 };
 
 pub trait Domain: Send + Sync + 'static {
@@ -169,14 +169,5 @@ pub trait Endpoint: Any + Send + Sync {
     }
     fn cancel(&self, _context: Context) -> Result<()> {
         Err(Error::NOT_IMPLEMENTED)
-    }
-}
-
-/// An endpoint together with the C tables made for its type.
-pub struct EndpointHandle(pub Box<dyn Endpoint>);
-
-impl EndpointHandle {
-    pub fn new<E: Endpoint>(endpoint: E) -> Self {
-        Self(Box::new(endpoint))
     }
 }

@@ -51,7 +51,8 @@ pub struct Query<'a> {
 /// In `info`, sizes and orders are the most that it supports, `mode` and `mr_mode` what it needs, and
 /// threading, progress and AV type its defaults. `FI_MR_HMEM` is needed only along with `FI_HMEM`.
 /// The shim derives the transmit, receive and domain capabilities and modes, and defaults
-/// `tx_contexts`, `rx_contexts`, `mr_iov_limit` and `max_error_data`.
+/// `tx_contexts`, `rx_contexts`, `mr_iov_limit` and `max_error_data`. The `op_flags` are those that an
+/// application may choose as its defaults; empty stands for all.
 #[derive(Clone, Debug, Default)]
 pub struct Offer {
     pub info: Info,

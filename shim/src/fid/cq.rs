@@ -1,0 +1,241 @@
+//! `fid_cq`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Arc, Mutex};
+
+use fabric_sys as sys;
+
+use super::domain::DomainState;
+use super::{BASE, Class, Object, control_wait, is_waitable, require_waitable, table};
+use crate::entry::{copy_bytes, copy_text, entries, input, null_pointer, output, refuse, refuse_flags, timeout};
+use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, MAX_ERROR_DATA, Result, lock};
+
+/// The `prov_errno` that tells `fi_cq_strerror` that `err_data` is an address, not text.
+const UNKNOWN_SENDER: c_int = -sys::FI_EADDRNOTAVAIL;
+
+/// Holds `err_data` for a caller that brings no buffer. It never moves, so a pointer into it is safe
+/// to read even after another thread has read the next error.
+#[derive(Default)]
+pub(super) struct ErrorData(Mutex<Option<Box<[u8; MAX_ERROR_DATA + 1]>>>);
+
+impl ErrorData {
+    /// A terminator follows the copy.
+    pub fn lend(&self, bytes: &[u8]) -> (*mut c_void, usize) {
+        let mut guard = lock(&self.0);
+        let store = guard.get_or_insert_with(|| Box::new([0; _]));
+        let len = bytes.len().min(MAX_ERROR_DATA);
+        store[..len].copy_from_slice(&bytes[..len]);
+        store[len] = 0;
+        (store.as_mut_ptr().cast(), len)
+    }
+
+    /// `err_data` and `err_data_size` for a caller that came with `target` and `room` in them.
+    ///
+    /// # Safety
+    /// `target` is null or has `room` bytes.
+    pub unsafe fn deliver(&self, bytes: &[u8], target: *mut c_void, room: usize) -> (*mut c_void, usize) {
+        if !target.is_null() && room > 0 {
+            // SAFETY: the caller's promise.
+            (target, unsafe { copy_bytes(bytes, target, room) })
+        } else if bytes.is_empty() {
+            (std::ptr::null_mut(), 0)
+        } else {
+            self.lend(bytes)
+        }
+    }
+}
+
+pub(super) struct CqState {
+    pub queue: Arc<dyn CompletionQueue>,
+    format: CqFormat,
+    pub waitable: bool,
+    api_version: u32,
+    error_data: ErrorData,
+}
+
+impl Class for CqState {
+    type Fid = sys::fid_cq;
+    const CLASS: usize = sys::FI_CLASS_CQ;
+
+    fn ops() -> &'static sys::fi_ops {
+        static OPS: sys::fi_ops = sys::fi_ops { close: Some(Object::<CqState>::close), control: Some(control), ..BASE };
+        &OPS
+    }
+}
+
+/// The provider's queue behind a `fid_cq`, for extensions that take one.
+///
+/// # Safety
+/// `fid` is null or open.
+pub unsafe fn completion_queue(fid: *mut sys::fid_cq) -> Result<Arc<dyn CompletionQueue>> {
+    // SAFETY: the caller's promise.
+    unsafe { Object::<CqState>::recognise(fid.cast()) }.map(|cq| cq.queue.clone()).ok_or(Error::INVALID)
+}
+
+impl CqState {
+    /// # Safety
+    /// `entries` is null or has room for `count`, and so has `sources`.
+    #[inline(always)]
+    unsafe fn fill(
+        &self,
+        entries: *mut c_void,
+        count: usize,
+        sources: *mut FabricAddress,
+        read: impl FnOnce(&mut CqArray<'_>) -> Result<()>,
+    ) -> Result<isize> {
+        if entries.is_null() && count != 0 {
+            return Err(null_pointer());
+        }
+        // SAFETY: the caller's promise.
+        let mut array = unsafe { CqArray::new(entries, sources, count, self.format) };
+        let outcome = read(&mut array);
+        match count - array.room() {
+            0 => Err(outcome.err().unwrap_or(Error::AGAIN)),
+            written => Ok(written as isize),
+        }
+    }
+
+    /// The size of the application's `fi_cq_err_entry`.
+    fn error_entry_size(&self) -> usize {
+        match self.api_version {
+            version if version < sys::FI_VERSION(1, 5) => std::mem::offset_of!(sys::fi_cq_err_entry, err_data_size),
+            version if version < sys::FI_VERSION(1, 20) => std::mem::offset_of!(sys::fi_cq_err_entry, src_addr),
+            _ => size_of::<sys::fi_cq_err_entry>(),
+        }
+    }
+}
+
+static CQ_OPS: sys::fi_ops_cq = sys::fi_ops_cq {
+    size: size_of::<sys::fi_ops_cq>(),
+    read: Some(read),
+    readfrom: Some(read_from),
+    readerr: Some(read_error),
+    sread: Some(read_blocking),
+    sreadfrom: Some(read_from_blocking),
+    signal: Some(signal),
+    strerror: Some(describe_error),
+};
+
+entries!(
+    pub(super) fn open(
+        fid: *mut sys::fid_domain,
+        attributes: *mut sys::fi_cq_attr,
+        opened: *mut *mut sys::fid_cq,
+        context: *mut c_void,
+    ) -> c_int {
+        let (domain, attributes, opened) = (Object::<DomainState>::of(fid), input(attributes)?, output(opened)?);
+        refuse_flags(attributes.flags, !sys::FI_AFFINITY)?;
+        let format = match attributes.format {
+            sys::FI_CQ_FORMAT_UNSPEC | sys::FI_CQ_FORMAT_CONTEXT => CqFormat::Context,
+            sys::FI_CQ_FORMAT_MSG => CqFormat::Msg,
+            sys::FI_CQ_FORMAT_DATA => CqFormat::Data,
+            sys::FI_CQ_FORMAT_TAGGED => CqFormat::Tagged,
+            _ => return Err(refuse(Error::INVALID, "the CQ format is unknown")),
+        };
+        let waitable = is_waitable(attributes.wait_obj)?;
+        let queue = domain.domain.open_cq(attributes.size, waitable)?;
+        let state =
+            CqState { queue, format, waitable, api_version: domain.info.api_version, error_data: ErrorData::default() };
+        *opened =
+            Object::open(sys::fid_cq { ops: table(&CQ_OPS), ..Default::default() }, state, &domain.claim, context);
+        Ok(0)
+    }
+
+    fn control(fid: *mut sys::fid, command: c_int, argument: *mut c_void) -> c_int {
+        let cq = Object::<CqState>::of(fid);
+        control_wait(cq.waitable, || cq.queue.descriptor(), command, argument)
+    }
+
+    fn read(fid: *mut sys::fid_cq, entries: *mut c_void, count: usize) -> isize {
+        let cq = Object::<CqState>::of(fid);
+        cq.fill(entries, count, std::ptr::null_mut(), |array| cq.queue.read(array))
+    }
+
+    fn read_from(fid: *mut sys::fid_cq, entries: *mut c_void, count: usize, sources: *mut FabricAddress) -> isize {
+        let cq = Object::<CqState>::of(fid);
+        cq.fill(entries, count, sources, |array| cq.queue.read(array))
+    }
+
+    // A threshold is only a hint, so the first entry ends the wait.
+    fn read_from_blocking(
+        fid: *mut sys::fid_cq,
+        entries: *mut c_void,
+        count: usize,
+        sources: *mut FabricAddress,
+        _threshold: *const c_void,
+        milliseconds: c_int,
+    ) -> isize {
+        let cq = Object::<CqState>::of(fid);
+        require_waitable(cq.waitable, Error::NOT_IMPLEMENTED)?;
+        let outcome = cq.fill(entries, count, sources, |array| cq.queue.read_blocking(array, timeout(milliseconds)));
+        outcome.map_err(|error| if error == Error::TIMED_OUT { Error::AGAIN } else { error })
+    }
+
+    fn read_blocking(
+        fid: *mut sys::fid_cq,
+        entries: *mut c_void,
+        count: usize,
+        threshold: *const c_void,
+        milliseconds: c_int,
+    ) -> isize {
+        Ok(read_from_blocking(fid, entries, count, std::ptr::null_mut(), threshold, milliseconds))
+    }
+
+    fn signal(fid: *mut sys::fid_cq) -> c_int {
+        let cq = Object::<CqState>::of(fid);
+        require_waitable(cq.waitable, Error::NOT_IMPLEMENTED)?;
+        cq.queue.signal().map(|()| 0)
+    }
+
+    fn read_error(fid: *mut sys::fid_cq, target: *mut sys::fi_cq_err_entry, _flags: u64) -> isize {
+        let cq = Object::<CqState>::of(fid);
+        if target.is_null() {
+            return Err(null_pointer());
+        }
+        let failed = cq.queue.read_error().ok_or(Error::AGAIN)?;
+        let room = if cq.api_version < sys::FI_VERSION(1, 5) { 0 } else { (*target).err_data_size };
+        let buffer = if room == 0 { std::ptr::null_mut() } else { (*target).err_data };
+        let (prov_errno, (err_data, err_data_size)) = match &failed.sender {
+            Some(address) => (UNKNOWN_SENDER, cq.error_data.deliver(address, buffer, room)),
+            None => {
+                let fits = if buffer.is_null() { MAX_ERROR_DATA } else { room.min(MAX_ERROR_DATA) } - 1;
+                let text = &failed.fault.text[..failed.fault.text.floor_char_boundary(fits)];
+                (failed.fault.status, cq.error_data.deliver(format!("{text}\0").as_bytes(), buffer, room))
+            }
+        };
+        let completion = failed.completion;
+        let entry = sys::fi_cq_err_entry {
+            op_context: completion.context.0 as *mut c_void,
+            flags: completion.flags.bits(),
+            len: completion.len,
+            buf: completion.buffer as *mut c_void,
+            data: completion.data,
+            tag: completion.tag,
+            olen: failed.overflow,
+            err: failed.fault.error.errno(),
+            prov_errno,
+            err_data,
+            err_data_size,
+            src_addr: completion.source,
+        };
+        std::ptr::copy_nonoverlapping((&raw const entry).cast::<u8>(), target.cast(), cq.error_entry_size());
+        Ok(1)
+    }
+
+    fn describe_error(
+        _fid: *mut sys::fid_cq,
+        prov_errno: c_int,
+        err_data: *const c_void,
+        buffer: *mut c_char,
+        room: usize,
+    ) -> *const c_char {
+        let text = match prov_errno {
+            UNKNOWN_SENDER => c"the sender is not in the address vector; err_data holds its address",
+            _ if err_data.is_null() => c"the operation failed; the entry's err_data says why",
+            _ => CStr::from_ptr(err_data.cast()),
+        };
+        // The text is copied first, because `buffer` may be `err_data` itself.
+        let copied = copy_text(&String::from(text.to_string_lossy()), buffer, room);
+        Ok(if copied == 0 { text.as_ptr() } else { buffer.cast_const() })
+    }
+);
