@@ -29,8 +29,6 @@ bitflags::bitflags! {
         const TRANSMIT_COMPLETE = sys::FI_TRANSMIT_COMPLETE;
         const DELIVERY_COMPLETE = sys::FI_DELIVERY_COMPLETE;
         const MATCH_COMPLETE = sys::FI_MATCH_COMPLETE;
-        const CLAIM = sys::FI_CLAIM;
-        const DISCARD = sys::FI_DISCARD;
 
         const HMEM = sys::FI_HMEM;
         const SOURCE_ERR = sys::FI_SOURCE_ERR;
@@ -39,6 +37,10 @@ bitflags::bitflags! {
         const RMA_EVENT = sys::FI_RMA_EVENT;
         const SOURCE = sys::FI_SOURCE;
         const DIRECTED_RECV = sys::FI_DIRECTED_RECV;
+
+        // These reuse capability bits. They come last so that messages name the capability.
+        const CLAIM = sys::FI_CLAIM;
+        const DISCARD = sys::FI_DISCARD;
     }
 }
 
