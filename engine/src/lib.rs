@@ -2,6 +2,7 @@
 
 mod adapter;
 mod address;
+pub mod arithmetic;
 mod av;
 pub mod completion;
 mod domain;

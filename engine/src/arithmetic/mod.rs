@@ -1,0 +1,138 @@
+//! The operations of fi_atomic(3), on bytes of any alignment.
+
+mod long_double;
+mod number;
+#[cfg(test)]
+mod tests;
+
+use fabric_sys::*;
+use long_double::LongDouble;
+use number::{Complex, Number};
+use shim::AtomicKind;
+
+pub fn supports(kind: AtomicKind, datatype: fi_datatype, op: fi_op) -> bool {
+    let is_integer = matches!(datatype, FI_INT8..=FI_UINT64 | FI_INT128 | FI_UINT128);
+    let is_ordered = is_integer || matches!(datatype, FI_FLOAT | FI_DOUBLE | FI_LONG_DOUBLE);
+    let is_known = is_ordered || matches!(datatype, FI_FLOAT_COMPLEX | FI_DOUBLE_COMPLEX | FI_LONG_DOUBLE_COMPLEX);
+    let compares = kind == AtomicKind::Compare;
+    match op {
+        FI_MIN | FI_MAX => !compares && is_ordered,
+        FI_SUM | FI_PROD | FI_LOR | FI_LAND | FI_LXOR | FI_ATOMIC_WRITE => !compares && is_known,
+        FI_BOR | FI_BAND | FI_BXOR => !compares && is_integer,
+        FI_ATOMIC_READ => kind == AtomicKind::Fetch && is_known,
+        FI_CSWAP | FI_CSWAP_NE => compares && is_known,
+        FI_CSWAP_LE | FI_CSWAP_LT | FI_CSWAP_GE | FI_CSWAP_GT => compares && is_ordered,
+        FI_MSWAP => compares && is_integer,
+        _ => false,
+    }
+}
+
+/// Updates `target`. The caller has checked [`supports`], and that `operand` and `compare` are as
+/// long as `target` where `op` uses them. Elements beyond the shortest slice stay as they are.
+pub fn apply(datatype: fi_datatype, op: fi_op, target: &mut [u8], operand: &[u8], compare: &[u8]) {
+    let work = Work { target, operand, compare };
+    match datatype {
+        FI_INT8 => work.integer::<i8>(op),
+        FI_UINT8 => work.integer::<u8>(op),
+        FI_INT16 => work.integer::<i16>(op),
+        FI_UINT16 => work.integer::<u16>(op),
+        FI_INT32 => work.integer::<i32>(op),
+        FI_UINT32 => work.integer::<u32>(op),
+        FI_INT64 => work.integer::<i64>(op),
+        FI_UINT64 => work.integer::<u64>(op),
+        FI_INT128 => work.integer::<i128>(op),
+        FI_UINT128 => work.integer::<u128>(op),
+        FI_FLOAT => work.ordered::<f32>(op),
+        FI_DOUBLE => work.ordered::<f64>(op),
+        FI_LONG_DOUBLE => work.ordered::<LongDouble>(op),
+        FI_FLOAT_COMPLEX => work.any::<Complex<f32>>(op),
+        FI_DOUBLE_COMPLEX => work.any::<Complex<f64>>(op),
+        FI_LONG_DOUBLE_COMPLEX => work.any::<Complex<LongDouble>>(op),
+        _ => {}
+    }
+}
+
+trait Bits:
+    Copy + std::ops::BitOr<Output = Self> + std::ops::BitAnd<Output = Self> + std::ops::BitXor<Output = Self>
+{
+}
+impl<T: Copy + std::ops::BitOr<Output = T> + std::ops::BitAnd<Output = T> + std::ops::BitXor<Output = T>> Bits for T {}
+
+struct Work<'a> {
+    target: &'a mut [u8],
+    operand: &'a [u8],
+    compare: &'a [u8],
+}
+
+#[inline(always)]
+fn elements<T: Number>(bytes: &[u8]) -> impl Iterator<Item = T> {
+    bytes.chunks_exact(size_of::<T>()).map(load)
+}
+
+#[inline(always)]
+fn load<T: Number>(bytes: &[u8]) -> T {
+    T::read_from_bytes(bytes).expect("a chunk is one element")
+}
+
+/// Each operation gets a loop of its own, which the compiler vectorises.
+impl Work<'_> {
+    #[inline(always)]
+    fn integer<T: Number + PartialOrd + Bits>(self, op: fi_op) {
+        match op {
+            FI_BOR => self.combine(|old: T, new| old | new),
+            FI_BAND => self.combine(|old: T, new| old & new),
+            FI_BXOR => self.combine(|old: T, new| old ^ new),
+            FI_MSWAP => self.combine_with_comparand(|old: T, new, mask| old ^ ((old ^ new) & mask)),
+            _ => self.ordered::<T>(op),
+        }
+    }
+
+    #[inline(always)]
+    fn ordered<T: Number + PartialOrd>(self, op: fi_op) {
+        match op {
+            FI_MIN => self.combine(|old: T, new| if new < old { new } else { old }),
+            FI_MAX => self.combine(|old: T, new| if new > old { new } else { old }),
+            FI_CSWAP_LE => self.swap_if(T::le),
+            FI_CSWAP_LT => self.swap_if(T::lt),
+            FI_CSWAP_GE => self.swap_if(T::ge),
+            FI_CSWAP_GT => self.swap_if(T::gt),
+            _ => self.any::<T>(op),
+        }
+    }
+
+    #[inline(always)]
+    fn any<T: Number>(self, op: fi_op) {
+        match op {
+            FI_SUM => self.combine(T::sum),
+            FI_PROD => self.combine(T::product),
+            FI_LOR => self.combine(|old: T, new| T::from_truth(old.is_true() | new.is_true())),
+            FI_LAND => self.combine(|old: T, new| T::from_truth(old.is_true() & new.is_true())),
+            FI_LXOR => self.combine(|old: T, new| T::from_truth(old.is_true() ^ new.is_true())),
+            FI_ATOMIC_WRITE => self.combine(|_: T, new| new),
+            FI_CSWAP => self.swap_if(T::eq),
+            FI_CSWAP_NE => self.swap_if(T::ne),
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn combine<T: Number>(self, update: impl Fn(T, T) -> T) {
+        for (place, operand) in self.target.chunks_exact_mut(size_of::<T>()).zip(elements(self.operand)) {
+            place.copy_from_slice(update(load(place), operand).as_bytes());
+        }
+    }
+
+    #[inline(always)]
+    fn combine_with_comparand<T: Number>(self, update: impl Fn(T, T, T) -> T) {
+        let inputs = elements(self.operand).zip(elements(self.compare));
+        for (place, (operand, comparand)) in self.target.chunks_exact_mut(size_of::<T>()).zip(inputs) {
+            place.copy_from_slice(update(load(place), operand, comparand).as_bytes());
+        }
+    }
+
+    /// `holds` takes the comparand, then the target's value.
+    #[inline(always)]
+    fn swap_if<T: Number>(self, holds: impl Fn(&T, &T) -> bool) {
+        self.combine_with_comparand(|old, new, comparand| if holds(&comparand, &old) { new } else { old });
+    }
+}
