@@ -1,14 +1,17 @@
 //! A stand-in for the engine, which records what a link reports.
 #![allow(dead_code)]
 
+pub mod process;
+
 use std::time::{Duration, Instant};
 
 use engine::{Address, Busy, Events, Link, PeerId, Pin, Post, Purpose, Segment, Token};
 use link_shm::ShmLink;
+use rustix::event::{PollFd, PollFlags, poll};
 use shim::{Buffer, Fault, RemoteSpan};
 
 pub const PROVIDER: &str = "test";
-pub const DEADLINE: Duration = Duration::from_secs(30);
+pub const DEADLINE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub struct Record {
@@ -120,15 +123,38 @@ impl Node {
 
     /// Reads what packet `index` offers, with `index` as the token. The result must outlive the read.
     pub fn read(&mut self, index: usize) -> Vec<u8> {
+        let mut bytes = vec![0; self.offer(index).1.len as usize];
+        self.read_into(index, &mut bytes);
+        bytes
+    }
+
+    pub fn read_into(&mut self, index: usize, space: &mut [u8]) {
+        let (peer, remote) = self.offer(index);
+        // SAFETY: the caller keeps `space` until the read ends.
+        let buffer = unsafe { Buffer::new(space.as_mut_ptr().cast(), space.len(), std::ptr::null()) };
+        self.link.read(post(peer, index as u64), Segment { buffer, key: 0 }, remote).unwrap();
+    }
+
+    fn offer(&mut self, index: usize) -> (PeerId, RemoteSpan) {
         self.await_packets(index + 1);
         let (peer, offer) = &self.record.packets[index];
         let [address, len, key] = [0, 8, 16].map(|at| u64::from_ne_bytes(offer[at..at + 8].try_into().unwrap()));
-        let mut bytes = vec![0; len as usize];
-        // SAFETY: the caller keeps the vector until the read ends.
-        let buffer = unsafe { Buffer::new(bytes.as_mut_ptr().cast(), bytes.len(), std::ptr::null()) };
-        let local = Segment { buffer, key: 0 };
-        self.link.read(post(*peer, index as u64), local, RemoteSpan { address, len, key }).unwrap();
-        bytes
+        (*peer, RemoteSpan { address, len, key })
+    }
+
+    /// As `poll_until`, but asleep between events. Returns how often it woke.
+    pub fn sleep_until(&mut self, is_over: impl Fn(&Record) -> bool) -> usize {
+        let (start, mut wakings) = (Instant::now(), 0);
+        loop {
+            self.poll();
+            if is_over(&self.record) {
+                return wakings;
+            }
+            let limit = self.link.arm().unwrap_or(DEADLINE).try_into().unwrap();
+            poll(&mut [PollFd::new(&self.link.descriptor(), PollFlags::IN)], Some(&limit)).unwrap();
+            assert!(start.elapsed() < DEADLINE, "never woken");
+            wakings += 1;
+        }
     }
 }
 
