@@ -22,7 +22,7 @@ macro_rules! entries {
 pub(crate) use entries;
 
 /// A C return type.
-pub(crate) trait Returned {
+pub trait Returned {
     fn failure(error: Error) -> Self;
 }
 
@@ -56,7 +56,7 @@ impl Returned for *const c_char {
 
 /// The panic hook has logged the cause by the time that this turns it into `FI_EOTHER`.
 #[inline(always)]
-pub(crate) fn barrier<R: Returned>(body: impl FnOnce() -> Result<R>) -> R {
+pub fn barrier<R: Returned>(body: impl FnOnce() -> Result<R>) -> R {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => value,
         Ok(Err(error)) => R::failure(error),

@@ -13,6 +13,7 @@ mod settings;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::*;
+pub use entry::barrier;
 pub use events::EventSink;
 #[doc(hidden)]
 pub use fabric_sys as sys;

@@ -44,6 +44,11 @@ impl Cq {
         })
     }
 
+    /// What reports here, if only one thing does.
+    pub(crate) fn only_source(&self) -> Option<Arc<dyn super::Source>> {
+        self.sources.only_member()
+    }
+
     #[inline(always)]
     pub(super) fn push(&self, reader: &mut Reader<'_, '_>, completion: &Completion) {
         let direct = reader.cq.is_some_and(|cq| std::ptr::eq(cq, self)) && !self.has_staged.load(Relaxed);

@@ -16,7 +16,7 @@ const SPIN: Duration = Duration::from_micros(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
 
 /// An endpoint, as its CQs and counters see it.
-pub trait Source: Send + Sync {
+pub trait Source: std::any::Any + Send + Sync {
     fn progress(&self, reader: &mut Reader<'_, '_>);
     /// As [`crate::Link::arm`].
     fn arm(&self) -> Option<Duration>;
@@ -45,6 +45,11 @@ impl Sources {
         if let Some(waiter) = &self.waiter {
             waiter.notify();
         }
+    }
+
+    pub fn only_member(&self) -> Option<Arc<dyn Source>> {
+        let members = self.members.lock();
+        members.first().filter(|_| members.len() == 1).cloned()
     }
 
     pub fn is_waitable(&self) -> bool {

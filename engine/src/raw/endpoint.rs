@@ -9,7 +9,7 @@ use super::hub::Hub;
 use super::pool::Seat;
 use super::transfer::refuse;
 use super::{Pool, Queue, Shape, SharedSlots};
-use crate::completion::Reporter;
+use crate::completion::{Cq, Reporter};
 use crate::{Address, Av, AvObserver, DomainState, downcast};
 
 /// A provider's side of one raw endpoint. The methods from `name` on are [`shim::Endpoint`]'s.
@@ -79,6 +79,14 @@ impl<D: Driver> RawEndpoint<D> {
 
     pub fn driver(&self) -> &D {
         &self.driver
+    }
+
+    /// Shows the card's queue and the routes, by `fi_addr_t`, of an enabled endpoint.
+    pub fn inspect<T>(&self, inspect: impl FnOnce(&D::Queue, &[Option<<D::Queue as Queue>::Route>]) -> T) -> Result<T> {
+        let seat = self.seat()?;
+        let state = seat.hub.state.lock();
+        let member = state.members[seat.index].as_ref().ok_or(Error::BAD_STATE)?;
+        Ok(inspect(&state.queue, &member.routes))
     }
 
     #[inline(always)]
@@ -191,6 +199,12 @@ impl<D: Driver> shim::Endpoint for RawEndpoint<D> {
     ) -> Result<usize> {
         self.domain.adapter().atomic_count(kind, datatype, op)
     }
+}
+
+/// Shows the card's queue behind `cq`, if there is exactly one.
+pub fn inspect_only_queue<Q: Queue, T>(cq: &Cq, inspect: impl FnOnce(&Q) -> T) -> Option<T> {
+    let hub = downcast::<Hub<Q>>(cq.only_source()?).ok()?;
+    Some(inspect(&hub.state.lock().queue))
 }
 
 /// Keeps an endpoint's routes in step with its address vector.

@@ -16,7 +16,7 @@ mod tests;
 mod transfer;
 
 pub use atomic::atomic_count;
-pub use endpoint::{Driver, RawEndpoint};
+pub use endpoint::{Driver, RawEndpoint, inspect_only_queue};
 pub use pool::Pool;
 pub use queue::*;
 pub use shared::{SharedQueue, SharedReceive, SharedSlots};

@@ -25,7 +25,6 @@ bitflags::bitflags! {
         const WRITE = 1 << 3;
         /// A write with immediate data need not take a receive buffer.
         const UNSOLICITED_WRITE_RECV = 1 << 4;
-        const CQ_IN_DMABUF = 1 << 5;
     }
 }
 
@@ -91,23 +90,17 @@ impl Card {
         self.libefa.query_rings.is_some() && self.generation() != FIRST_GENERATION
     }
 
-    /// A completion queue that reports all that this card can, in `memory` if that is given.
-    ///
-    /// # Safety
-    /// `memory` stays valid as long as the queue.
-    pub unsafe fn completion_queue(
+    /// A completion queue that reports all that this card can.
+    pub(super) fn completion_queue(
         &self,
         entries: u32,
         channel: Option<&Arc<CompletionChannel>>,
-        memory: Option<dv::CqMemory>,
     ) -> Result<Arc<CompletionQueue>> {
         let flag = |capability, flag| if self.can(capability) { flag } else { 0 };
         let mut efa = dv::CqInitAttr {
             comp_mask: 0,
             wc_flags: flag(Capabilities::SOURCE_GID, dv::WC_WITH_SGID)
                 | flag(Capabilities::UNSOLICITED_WRITE_RECV, dv::WC_WITH_IS_UNSOLICITED),
-            flags: memory.map_or(0, |_| dv::CQ_IN_DMABUF),
-            memory: memory.unwrap_or_default(),
         };
         let create = |attr: &mut sys::ibv_cq_init_attr_ex| {
             attr.wc_flags = u64::from(
@@ -117,25 +110,20 @@ impl Card {
                     | sys::IBV_WC_EX_WITH_SLID,
             );
             let size = size_of_val(&efa) as u32;
-            // SAFETY: the context is open, and the caller vouches for the memory.
+            // SAFETY: the context is open, and the channel is live or null.
             unsafe { (self.libefa.create_cq)(self.context.as_ptr(), attr, &mut efa, size).cast() }
         };
         // SAFETY: `create` returns a new queue.
         unsafe { CompletionQueue::create("efadv_create_cq", &self.context, entries, channel, create) }
     }
 
-    pub fn query_region(&self, region: &MemoryRegion) -> Result<dv::MrAttr> {
-        // SAFETY: the region is live.
-        unsafe { dv::query("efadv_query_mr", self.libefa.query_mr, region.as_ptr()) }
-    }
-
-    pub fn query_completion_ring(&self, cq: &CompletionQueue) -> Result<dv::CqAttr> {
+    pub(super) fn query_completion_ring(&self, cq: &CompletionQueue) -> Result<dv::CqAttr> {
         // SAFETY: the queue is live.
         unsafe { dv::query("efadv_query_cq", self.libefa.query_cq, cq.as_ptr()) }
     }
 
     /// The send ring and the receive ring.
-    pub fn query_rings(&self, qp: &QueuePair) -> Result<[dv::WqAttr; 2]> {
+    pub(super) fn query_rings(&self, qp: &QueuePair) -> Result<[dv::WqAttr; 2]> {
         const CALL: &str = "efadv_query_qp_wqs";
         let query = self.libefa.query_rings.ok_or_else(|| Error::new(CALL, libc::EOPNOTSUPP))?;
         let [mut send, mut receive] = [dv::WqAttr::default(); 2];
@@ -153,6 +141,12 @@ impl Card {
         let attr = unsafe { dv::query("efadv_query_ah", Some(self.libefa.query_ah), handle.as_ptr())? };
         Ok(Destination { handle, number: attr.ahn, gid })
     }
+}
+
+/// Which interconnects reach a region that is registered with an EFA card.
+pub fn query_region(region: &MemoryRegion) -> Result<dv::MrAttr> {
+    // SAFETY: the region is live, and libefa checks whose it is.
+    unsafe { dv::query("efadv_query_mr", Libefa::get()?.query_mr, region.as_ptr()) }
 }
 
 /// Another card. While this exists, that card may also read and write our registered memory.

@@ -14,7 +14,6 @@ pub(crate) const QP_UNSOLICITED_WRITE_RECV: u16 = 1 << 0;
 pub(crate) const WR_WITH_PROCESSING_HINTS: u64 = 1 << 0;
 pub(crate) const WC_WITH_SGID: u64 = 1 << 0;
 pub(crate) const WC_WITH_IS_UNSOLICITED: u64 = 1 << 1;
-pub(crate) const CQ_IN_DMABUF: u64 = 1 << 0;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,19 +68,6 @@ pub struct WqAttr {
 pub(crate) struct CqInitAttr {
     pub comp_mask: u64,
     pub wc_flags: u64,
-    pub flags: u64,
-    pub memory: CqMemory,
-}
-
-/// A part of a dma-buf that holds a completion ring.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CqMemory {
-    pub buffer: *mut u8,
-    pub length: u64,
-    pub offset: u64,
-    pub fd: i32,
-    pub reserved: [u8; 4],
 }
 
 #[repr(C)]
@@ -123,7 +109,7 @@ pub(crate) struct Qp {
 const _: () = {
     assert!(size_of::<DeviceAttr>() == 32 && size_of::<AhAttr>() == 16);
     assert!(size_of::<QpInitAttr>() == 24 && size_of::<WqAttr>() == 40);
-    assert!(size_of::<CqInitAttr>() == 56 && size_of::<CqAttr>() == 32);
+    assert!(size_of::<CqInitAttr>() == 16 && size_of::<CqAttr>() == 32);
     assert!(size_of::<MrAttr>() == 16);
 };
 

@@ -11,7 +11,7 @@ use super::ring::Ring;
 use super::send::{self, SendRing};
 use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, Request, WIDE_INLINE_BYTES, dv};
 use crate::{
-    CompletionChannel, CompletionQueue, DataOrder, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result, sys,
+    CompletionChannel, CompletionQueue, DataOrder, Error, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result, sys,
 };
 
 const LOW_LATENCY_SERVICE_LEVEL: u8 = 8;
@@ -59,13 +59,12 @@ impl QueueConfig {
         opcode: sys::ibv_wr_opcode::Type,
     ) -> Result<DataOrder> {
         let smallest = Self { send_depth: 1, receive_depth: 1, ..*self };
-        // SAFETY: no outside memory is given.
-        let cq = unsafe { card.completion_queue(2, None, None)? };
+        let cq = card.completion_queue(2, None)?;
         Ok(smallest.create_queue_pair(card, pd, &cq, &cq)?.data_order(opcode))
     }
 
     /// Makes the queue pair and brings it to ready-to-send.
-    pub fn create_queue_pair(
+    fn create_queue_pair(
         &self,
         card: &Card,
         pd: &Arc<ProtectionDomain>,
@@ -142,8 +141,12 @@ pub struct Queues {
 impl Queues {
     pub fn new(card: &Card, pd: &Arc<ProtectionDomain>, config: &QueueConfig) -> Result<Self> {
         let channel = config.waitable.then(|| CompletionChannel::new(card.context())).transpose()?;
-        // SAFETY: no outside memory is given.
-        let cq = unsafe { card.completion_queue(config.completion_entries(card), channel.as_ref(), None)? };
+        let entries = config.completion_entries(card);
+        let cq = card.completion_queue(entries, channel.as_ref()).or_else(|error| match error.errno {
+            // The oldest drivers raise no events.
+            libc::EOPNOTSUPP if config.waitable => card.completion_queue(entries, None),
+            _ => Err(error),
+        })?;
         let qp = config.create_queue_pair(card, pd, &cq, &cq)?;
 
         let direct = (config.direct && card.exposes_rings()).then(|| card_rings(card, &qp, &cq));
@@ -181,6 +184,15 @@ impl Queues {
     /// The queue pair's number.
     pub fn number(&self) -> u16 {
         self.number
+    }
+
+    /// The card's send and receive rings, for a program that drives them itself.
+    pub fn describe_work_rings(&self, card: &Card) -> Result<[dv::WqAttr; 2]> {
+        card.query_rings(self.qp.as_ref().ok_or_else(|| Error::new("efadv_query_qp_wqs", libc::EINVAL))?)
+    }
+
+    pub fn describe_completion_ring(&self, card: &Card) -> Result<dv::CqAttr> {
+        card.query_completion_ring(&self.cq)
     }
 
     /// Destroys the queue pair, so that the card touches no buffer any more. Nothing completes
@@ -286,7 +298,8 @@ impl Queues {
         usize::from(u16::from_le_bytes([low, high])) << 16 | last.message_len()
     }
 
-    /// Readable after [`arm`](Self::arm) once a completion has come. `None` unless `waitable`.
+    /// Readable after [`arm`](Self::arm) once a completion has come. `None` unless `waitable`
+    /// was asked for and the driver can do it.
     pub fn wait_fd(&self) -> Option<BorrowedFd<'_>> {
         self.cq.channel().map(AsFd::as_fd)
     }
