@@ -34,6 +34,11 @@ impl Profiles {
         words
     }
 
+    /// What valgrind had to say, such as where the worker crashed.
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.directory.path().join("log")).unwrap_or_default()
+    }
+
     /// The profile of the latest sample.
     pub fn take(&mut self) -> Result<String> {
         self.dumped += 1;

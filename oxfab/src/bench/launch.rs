@@ -64,7 +64,9 @@ impl Worker {
     }
 
     pub fn answer(&mut self) -> Result<Answer> {
-        let reply: Reply = self.channel.receive()?.context("the worker ended early")?;
+        let ended =
+            || format!("the worker ended early\n{}", self.profiles.as_ref().map_or(String::new(), Profiles::log));
+        let reply: Reply = self.channel.receive()?.with_context(|| ended().trim_end().to_owned())?;
         reply.map_err(|message| anyhow!(message))
     }
 
@@ -80,7 +82,8 @@ fn spawn(options: &Options, case: &Case, side: Side, profiles: Option<&Profiles>
     if !options.card && case.link != Link::Local && !matches!(case.work, Work::Exchange(_)) {
         let device = if case.link == Link::Rc { "ib" } else { "efa" };
         words.push(install::softnic()?.into());
-        words.extend(["--device", device, "--manual"].map(Into::into));
+        let fabric = format!("bench-{}-{side:?}", std::process::id());
+        words.extend(["--device", device, "--fabric", &fabric, "--manual"].map(Into::into));
     }
     words.extend(profiles.iter().flat_map(|profiles| profiles.command()));
     words.extend([env::current_exe()?.into(), "worker".into()]);

@@ -19,7 +19,7 @@ pub use exchange::Partner;
 pub use hub::Hub;
 pub use transfer::Pairs;
 
-const STALL: Duration = Duration::from_secs(20);
+const STALL: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Provider {
