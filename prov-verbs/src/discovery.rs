@@ -77,6 +77,10 @@ pub fn open(name: &str, obey_iface: bool) -> Result<Rail> {
     Err(Error::from_errno(libc::ENODEV))
 }
 
+pub fn port_name(device: &str, port: u8) -> String {
+    if port == 1 { device.to_owned() } else { format!("{device}:{port}") }
+}
+
 impl Rail {
     fn new(context: &Arc<Context>, number: u8, obey_iface: bool) -> Result<Self, String> {
         let port = context.port(number).map_err(|error| error.to_string())?;
@@ -102,10 +106,7 @@ impl Rail {
 
     /// The device's name, and for any port but the first its number: `mlx5_0`, `mlx4_0:2`.
     pub fn name(&self) -> String {
-        match (self.context.device().name(), self.port.number) {
-            (device, 1) => device.to_owned(),
-            (device, port) => format!("{device}:{port}"),
-        }
+        port_name(self.context.device().name(), self.port.number)
     }
 
     pub fn is_iwarp(&self) -> bool {

@@ -1,12 +1,15 @@
 //! The `verbs` provider, for InfiniBand, RoCE and iWARP.
 
+mod dgram;
 pub mod discovery;
+mod msg;
+mod raw;
 pub mod settings;
 
 use std::ffi::CStr;
 use std::sync::Arc;
 
-use shim::{AnySetting, Domain, Error, Info, Offer, Provider, Query, Result};
+use shim::{AnySetting, Domain, Error, Info, Offer, PassiveEndpoint, Provider, Query, Result};
 
 struct Verbs;
 
@@ -21,12 +24,23 @@ impl Provider for Verbs {
         settings::all()
     }
 
-    fn offers(&self, _query: &Query<'_>) -> Result<Vec<Offer>> {
-        let _rails = discovery::rails();
-        Ok(Vec::new())
+    fn offers(&self, query: &Query<'_>) -> Result<Vec<Offer>> {
+        let rails = discovery::rails();
+        let mut offers = Vec::new();
+        offers.extend(msg::offers(&rails, query));
+        offers.extend(dgram::offers(&rails, query));
+        Ok(offers)
     }
 
-    fn open_domain(&self, _info: &Info) -> Result<Arc<dyn Domain>> {
-        Err(Error::NO_DATA)
+    fn open_domain(&self, info: &Info) -> Result<Arc<dyn Domain>> {
+        match info.endpoint_type {
+            fabric_sys::FI_EP_MSG => msg::open_domain(info),
+            fabric_sys::FI_EP_DGRAM => dgram::open_domain(info),
+            _ => Err(Error::NO_DATA),
+        }
+    }
+
+    fn open_passive_endpoint(&self, info: &Info) -> Result<Arc<dyn PassiveEndpoint>> {
+        msg::Listener::open(info)
     }
 }

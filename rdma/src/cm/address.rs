@@ -1,13 +1,18 @@
 //! The socket addresses that rdma_cm takes.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
+
+use crate::PortAddress;
 
 const IPV4_LEN: usize = size_of::<libc::sockaddr_in>();
 const IPV6_LEN: usize = size_of::<libc::sockaddr_in6>();
 /// `struct sockaddr_ib`: family, partition key, flow label, GID, service id, its mask, and scope.
 const IB_LEN: usize = 48;
+/// The port is the end of the service id.
+const IB_PORT: usize = 30;
+const IB_PORT_MASK: usize = 38;
 
 /// A `sockaddr_in`, `sockaddr_in6` or `sockaddr_ib`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,9 +63,63 @@ impl SocketAddress {
         }
     }
 
+    pub fn port(&self) -> u16 {
+        u16::from_be_bytes(self.field(self.port_offset()))
+    }
+
+    /// Port 0 leaves the choice to the kernel.
+    pub fn with_port(mut self, port: u16) -> Self {
+        let offset = self.port_offset();
+        self.0[offset..][..2].copy_from_slice(&port.to_be_bytes());
+        if self.ip().is_none() {
+            self.0[IB_PORT_MASK..][..2].fill(if port == 0 { 0 } else { 0xff });
+        }
+        self
+    }
+
+    fn port_offset(&self) -> usize {
+        if self.ip().is_some() { 2 } else { IB_PORT }
+    }
+
+    /// The `AF_IB` address of one of this host's InfiniBand ports.
+    pub fn of_port(port: &PortAddress, number: u8) -> Self {
+        let fields: [&[u8]; 7] = [
+            &(libc::AF_IB as u16).to_ne_bytes(),
+            &port.pkey.to_be_bytes(),
+            &[0; 4],
+            &port.gid.0,
+            &(u64::from(super::library::RDMA_PS_IB) << 16).to_be_bytes(),
+            &(!0xffff_u64).to_be_bytes(),
+            &u64::from(number).to_ne_bytes(),
+        ];
+        let mut bytes = [0; IB_LEN];
+        bytes.copy_from_slice(&fields.concat());
+        Self(bytes)
+    }
+
     /// The GID and port of an InfiniBand address.
     pub fn infiniband(&self) -> Option<([u8; 16], u16)> {
-        self.ip().is_none().then(|| (self.field(8), u16::from_be_bytes(self.field(30))))
+        self.ip().is_none().then(|| (self.field(8), self.port()))
+    }
+}
+
+/// The name and IP address of each interface that is up.
+pub fn interface_addresses() -> Vec<(String, SocketAddress)> {
+    let mut first = std::ptr::null_mut();
+    // SAFETY: the list is read only until it is freed, and each address is as long as its family says.
+    unsafe {
+        if libc::getifaddrs(&mut first) != 0 {
+            return Vec::new();
+        }
+        let entries = std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref());
+        let addresses = entries.filter(|entry| entry.ifa_flags & libc::IFF_UP as u32 != 0).filter_map(|entry| {
+            let len = SocketAddress::len_of_family(entry.ifa_addr.as_ref()?.sa_family.to_ne_bytes())?;
+            let address = SocketAddress::parse(std::slice::from_raw_parts(entry.ifa_addr.cast(), len))?;
+            Some((CStr::from_ptr(entry.ifa_name).to_string_lossy().into_owned(), address))
+        });
+        let addresses = addresses.collect();
+        libc::freeifaddrs(first);
+        addresses
     }
 }
 

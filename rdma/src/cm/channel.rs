@@ -5,6 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+
 use super::Id;
 use super::library::{self as cm, Librdmacm};
 use crate::event::set_nonblocking;
@@ -84,6 +87,16 @@ impl Channel {
                 (self.library.rdma_ack_cm_event)(raw);
                 event.map(Some)
             },
+        }
+    }
+
+    /// Sleeps until there is an event. Every request that the kernel takes ends with one.
+    pub fn wait_for_event(self: &Arc<Self>) -> Result<Event> {
+        loop {
+            if let Some(event) = self.next_event()? {
+                return Ok(event);
+            }
+            retry_on_intr(|| poll(&mut [PollFd::new(&**self, PollFlags::IN)], None)).map_err(Error::of("poll"))?;
         }
     }
 

@@ -8,6 +8,6 @@ mod channel;
 mod id;
 mod library;
 
-pub use address::SocketAddress;
+pub use address::{SocketAddress, interface_addresses};
 pub use channel::{Channel, Event, EventKind, ReadDepths};
 pub use id::{Id, Offer};

@@ -1,0 +1,86 @@
+//! The domain of MSG endpoints.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use engine::raw::{self, Pool, RawEndpoint, SharedReceive};
+use engine::{Adapter, Address, DomainState, Pin};
+use fabric_sys as sys;
+use prov_common::{Registrar, logged};
+use rdma::{Access, SharedReceiveQueue};
+use shim::{AtomicKind, EndpointHandle, Error, Flags, Info, MemoryRequest, Result};
+
+use super::endpoint::{Connected, Connections, Receives};
+use super::offers::has_atomics;
+use crate::discovery::{self, Rail};
+
+/// `ofi_rxm` asks every domain beneath it for these, and does without them.
+const FLOW_CONTROL: &str = "ofix_flow_ctrl_v1";
+
+pub struct Card {
+    pub rail: Rail,
+    pub registrar: Registrar,
+    pub pool: Pool<Connections>,
+    beneath_rxm: AtomicBool,
+}
+
+struct MsgAdapter(Arc<Card>);
+
+pub fn open_domain(info: &Info) -> Result<Arc<dyn shim::Domain>> {
+    let rail = discovery::open(&info.domain_name, true)?;
+    let registrar = Registrar::new(&rail.context, prov_common::cache_limits())?;
+    let card = Card { rail, registrar, pool: Pool::default(), beneath_rxm: AtomicBool::new(false) };
+    Ok(Arc::new(engine::Domain::new(MsgAdapter(Arc::new(card)), info)))
+}
+
+impl Adapter for MsgAdapter {
+    fn address_len(&self) -> usize {
+        size_of::<libc::sockaddr_in>()
+    }
+
+    fn parse_address(&self, _bytes: &[u8]) -> Result<Address> {
+        log::warn!("MSG endpoints use no address vector");
+        Err(Error::NOT_IMPLEMENTED)
+    }
+
+    fn describe_address(&self, bytes: &[u8]) -> String {
+        rdma::cm::SocketAddress::parse(bytes).map(|address| format!("{address:?}")).unwrap_or_default()
+    }
+
+    fn register(&self, request: &MemoryRequest) -> Result<Option<Pin>> {
+        let Card { rail, registrar, beneath_rxm, .. } = &*self.0;
+        let mut access = prov_common::rights_to_register(request.access, false);
+        access.set(Access::REMOTE_ATOMIC, access.contains(Access::REMOTE_WRITE) && has_atomics(rail));
+        // On iWARP the answer to a read arrives as a write.
+        if rail.is_iwarp() && request.access.contains(Flags::READ) {
+            access |= Access::REMOTE_WRITE;
+        }
+        // ofi_rxm registers each long message's buffers, and counts on a cache beneath it.
+        let is_plain = request.interface == sys::FI_HMEM_SYSTEM && request.dmabuf.is_none();
+        let region = match beneath_rxm.load(Relaxed) && is_plain && !access.contains(Access::REMOTE_WRITE) {
+            true if !request.memory.is_empty() => registrar.acquire(request.memory, access)?,
+            _ => registrar.register(request, access)?,
+        };
+        Ok(Some(prov_common::pin_of(region)))
+    }
+
+    fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
+        Ok(EndpointHandle::new(RawEndpoint::new(domain, Connected::new(&self.0, info)?)))
+    }
+
+    fn open_shared_receive(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
+        let (depth, pieces) = (info.rx_size as u16, info.rx_iov_limit);
+        let queue = SharedReceiveQueue::new(self.0.registrar.pd(), depth.into(), pieces as u32).map_err(logged)?;
+        Ok(EndpointHandle::new(SharedReceive::new(domain, Receives(queue), depth, pieces)))
+    }
+
+    fn atomic_count(&self, kind: AtomicKind, datatype: sys::fi_datatype, op: sys::fi_op) -> Result<usize> {
+        if has_atomics(&self.0.rail) { raw::atomic_count(kind, datatype, op) } else { Err(Error::NOT_SUPPORTED) }
+    }
+
+    fn extension(&self, name: &str) -> Result<*const c_void> {
+        self.0.beneath_rxm.fetch_or(name == FLOW_CONTROL, Relaxed);
+        Err(Error::NOT_IMPLEMENTED)
+    }
+}
