@@ -4,7 +4,8 @@
 //! file, so the store raises SIGBUS, and the card runs at once on the thread that rang.
 
 use libc::ucontext_t;
-use rustix::param::page_size;
+
+use crate::mapping::page_size;
 
 /// The file offset of the first trapped page: further than any context's file grows.
 const FIRST_KEY: u64 = 1 << 52;
