@@ -43,7 +43,9 @@ impl Profiles {
     pub fn take(&mut self) -> Result<String> {
         self.dumped += 1;
         let path = self.directory.path().join(format!("profile.{}", self.dumped));
-        fs::read_to_string(path).context("reading callgrind's profile")
+        let profile = fs::read_to_string(path).context("reading callgrind's profile")?;
+        // callgrind_annotate mistakes a call that was already under way for its caller's own cost.
+        Ok(profile.replace("\ncalls=0 ", "\ncalls=1 "))
     }
 }
 
