@@ -9,7 +9,7 @@ use super::eq::{BoundQueue, EqState};
 use super::fabric::{FabricState, Listing};
 use super::{BASE, Class, Object, av, cannot_bind, counter, cq, endpoint, memory, table};
 use crate::entry::{entries, not_implemented, output, refuse, refuse_flags, text};
-use crate::{AtomicKind, Domain, Error, Info, Offer, Result, datatype_size, info, lock};
+use crate::{AtomicKind, Domain, Error, Info, Offer, Result, datatype_size, info, lock, plugin};
 
 pub(super) struct DomainState {
     listing: Listing,
@@ -101,6 +101,8 @@ entries!(
         let (fabric, opened) = (Object::<FabricState>::of(fid), output(opened)?);
         let (offer, info) = fabric.find_offer(&Info { handle: None, ..fabric.read_info(given)? })?;
         let domain = fabric.provider.open_domain(&info)?;
+        let version = plugin::version();
+        log::info!("oxfab {}.{} opened domain {}", sys::FI_MAJOR(version), sys::FI_MINOR(version), info.domain_name);
         let listed = info.clone();
         let state =
             DomainState { listing: Listing::default(), domain, info, offer, fabric: fid, events: Mutex::default() };
