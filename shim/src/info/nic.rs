@@ -1,7 +1,10 @@
 //! `fid_nic`. The core closes and copies one through its table.
 
+use std::alloc::{GlobalAlloc, Layout, System, handle_alloc_error};
 use std::ffi::{c_char, c_int, c_void};
 use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 
 use fabric_sys as sys;
 
@@ -10,11 +13,9 @@ use crate::entry::{copy_text, entries, input, output, text};
 use crate::fid::BASE;
 use crate::{Error, Nic, PciAddress, Result};
 
-/// All three attribute structures are always present, because MPICH reads them unchecked.
-#[repr(C)]
+/// The parts of a `fid_nic`, with their strings.
 #[derive(Default)]
 struct NicFid {
-    fid: sys::fid_nic,
     device: sys::fi_device_attr,
     bus: sys::fi_bus_attr,
     link: sys::fi_link_attr,
@@ -31,10 +32,32 @@ impl Drop for NicFid {
     }
 }
 
+/// `ofi_rxm` copies a `fid_nic` part by part but keeps its table, so `close` also gets the core's
+/// copies. Each part is therefore a C allocation of its own, which is what `System` makes.
+fn allocate<T>(value: T) -> *mut T {
+    let layout = Layout::new::<T>();
+    // SAFETY: no part is empty, and the new memory has `T`'s layout.
+    unsafe {
+        let part = NonNull::new(System.alloc(layout)).unwrap_or_else(|| handle_alloc_error(layout)).cast();
+        part.write(value);
+        part.as_ptr()
+    }
+}
+
+/// # Safety
+/// `part` is null or a C allocation that nothing else uses.
+unsafe fn release<T: Copy + Default>(part: *mut T) -> T {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let value = part.as_ref().copied().unwrap_or_default();
+        libc::free(part.cast());
+        value
+    }
+}
+
+/// All three attribute structures are always present, because MPICH reads them unchecked.
 pub(super) fn create(nic: &Nic) -> Result<*mut sys::fid_nic> {
-    let mut c = Box::<NicFid>::default();
-    c.fid.fid.fclass = sys::FI_CLASS_NIC;
-    c.fid.fid.ops = (&raw const OPS).cast_mut();
+    let mut c = NicFid::default();
     c.device.name = duplicate(nic.name.as_bytes())?;
     c.device.device_id = duplicate(nic.device_id.as_bytes())?;
     c.device.device_version = duplicate(nic.device_version.as_bytes())?;
@@ -48,14 +71,14 @@ pub(super) fn create(nic: &Nic) -> Result<*mut sys::fid_nic> {
     c.link.address = duplicate(nic.link_address.as_bytes())?;
     c.link.network_type = duplicate(nic.network_type.as_bytes())?;
     (c.link.mtu, c.link.speed, c.link.state) = (nic.mtu, nic.speed, nic.link_state);
-    let c = Box::into_raw(c);
-    // SAFETY: the allocation is live, and stays where it is.
-    unsafe {
-        (*c).fid.device_attr = &raw mut (*c).device;
-        (*c).fid.bus_attr = &raw mut (*c).bus;
-        (*c).fid.link_attr = &raw mut (*c).link;
-    }
-    Ok(c.cast())
+    let c = ManuallyDrop::new(c);
+    Ok(allocate(sys::fid_nic {
+        fid: sys::fid { fclass: sys::FI_CLASS_NIC, ops: (&raw const OPS).cast_mut(), ..Default::default() },
+        device_attr: allocate(c.device),
+        bus_attr: allocate(c.bus),
+        link_attr: allocate(c.link),
+        ..Default::default()
+    }))
 }
 
 /// # Safety
@@ -130,7 +153,8 @@ static OPS: sys::fi_ops = sys::fi_ops { close: Some(close), control: Some(contro
 
 entries!(
     fn close(fid: *mut sys::fid) -> c_int {
-        drop(Box::from_raw(fid.cast::<NicFid>()));
+        let nic = release(fid.cast::<sys::fid_nic>());
+        drop(NicFid { device: release(nic.device_attr), bus: release(nic.bus_attr), link: release(nic.link_attr) });
         Ok(0)
     }
 
