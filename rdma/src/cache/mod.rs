@@ -37,7 +37,7 @@ impl Default for CacheLimits {
             let count = unsafe { libc::sysconf(name) };
             count.max(1) as usize
         };
-        let memory = count(libc::_SC_PHYS_PAGES) * rustix::param::page_size();
+        let memory = count(libc::_SC_PHYS_PAGES) * count(libc::_SC_PAGESIZE);
         Self { regions: 1024, bytes: memory / count(libc::_SC_NPROCESSORS_ONLN) / 2 }
     }
 }
