@@ -27,18 +27,18 @@ pub trait Adapter: Any + Send + Sync {
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle>;
 
     /// The default suits RDM endpoints.
-    fn open_shared_receive(&self, _domain: &Arc<DomainState>, _info: &Info) -> Result<EndpointHandle> {
-        Err(Error::NOT_IMPLEMENTED)
+    fn open_shared_receive(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
+        Ok(EndpointHandle::new(crate::SharedReceive::new(domain, info)))
     }
 
     /// The default suits RDM endpoints.
     fn atomic_count(
         &self,
-        _kind: AtomicKind,
-        _datatype: fabric_sys::fi_datatype,
-        _op: fabric_sys::fi_op,
+        kind: AtomicKind,
+        datatype: fabric_sys::fi_datatype,
+        op: fabric_sys::fi_op,
     ) -> Result<usize> {
-        Err(Error::NOT_SUPPORTED)
+        crate::atomic_count(kind, datatype, op)
     }
 
     fn extension(&self, _name: &str) -> Result<*const c_void> {
@@ -52,7 +52,17 @@ pub trait Transport: Send + 'static {
     type Local: Link;
 
     /// Called once, by `fi_enable`.
-    fn open(&mut self, shared_memory_permitted: bool) -> Result<Links<Self>>;
+    fn open(&mut self, wishes: Wishes) -> Result<Links<Self>>;
+
+    /// The engine itself reports a broken link there.
+    fn bind_events(&mut self, _events: &shim::EventSink) -> Result<()> {
+        Ok(())
+    }
+
+    /// The clock that probes are timed by.
+    fn now(&self) -> std::time::Instant {
+        std::time::Instant::now()
+    }
 
     /// Options that the engine does not know.
     fn option(&self, _name: i32) -> Result<Vec<u8>> {
@@ -62,6 +72,13 @@ pub trait Transport: Send + 'static {
     fn set_option(&mut self, _name: i32, _value: &[u8], _enabled: bool) -> Result<()> {
         Err(Error::NO_SUCH_OPTION)
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Wishes {
+    pub shared_memory_permitted: bool,
+    /// One of the endpoint's CQs or counters can be slept on. If not, links are never armed.
+    pub waited_on: bool,
 }
 
 pub struct Links<T: Transport + ?Sized> {

@@ -10,6 +10,7 @@ mod link;
 mod lock;
 pub mod memory;
 pub mod raw;
+mod rdm;
 
 pub use adapter::*;
 pub use address::*;
@@ -17,3 +18,4 @@ pub use av::{Av, AvObserver};
 pub use domain::{Domain, DomainState, downcast};
 pub use link::*;
 pub use lock::{Guard, Lock, Threading};
+pub use rdm::{MAX_ATOMIC_BYTES, RdmEndpoint, SharedReceive, atomic_count};

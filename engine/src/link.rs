@@ -27,6 +27,7 @@ impl PeerId {
 pub struct Token {
     pub word: u64,
     pub kind: u32,
+    pub id: u32,
 }
 
 /// The link has no room for this now. It took nothing, and will have room after some `poll`.
@@ -75,7 +76,7 @@ pub struct Post {
 }
 
 /// A link's sizes and abilities, which never change.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     /// The largest packet, headers included. At least 4096 + [`wire::MAX_HEADER_LEN`].
     pub packet: usize,
@@ -139,6 +140,9 @@ pub trait Link: Send + 'static {
     /// native, and it reports each `send` later. Otherwise a `send` is over when it returns, and its
     /// token is dropped.
     const CARD: bool;
+    /// The link can spare completions. Work whose end nobody would see then comes with
+    /// `Token::default()`, which the link need not hand back, but must still deliver before it is dropped.
+    const SPARES_COMPLETIONS: bool = false;
 
     fn limits(&self) -> Limits;
 
@@ -182,4 +186,9 @@ pub trait Link: Send + 'static {
     /// Clears the descriptor and prepares for sleep. Returns how long the caller may sleep at most:
     /// zero if `poll` has work now, `None` for no limit. Room for `Busy` work also ends the sleep.
     fn arm(&mut self) -> Option<Duration>;
+
+    /// The link's own counts for the report at close, each as `; name: value`.
+    fn statistics(&self) -> String {
+        String::new()
+    }
 }

@@ -223,6 +223,9 @@ fn control(kind: u8, flags: u16, input: &mut Input<'_>) -> Result<(Control, u32)
                 kind::READ_NACK => Control::ReadNack { send_id: first, receive_id: second },
                 kind::RECEIPT => Control::Receipt { send_id: first, message_id: second },
                 _ if flags & flag::ABORT_SEND != 0 => Control::Abort { transfer: Transfer::Send(first), errno: second },
+                _ if flags & flag::ABORT_MESSAGE != 0 => {
+                    Control::Abort { transfer: Transfer::Message(first), errno: second }
+                }
                 _ => Control::Abort { transfer: Transfer::Receive(first), errno: second },
             };
             Ok((control, connection))

@@ -156,11 +156,13 @@ impl Control {
             }
             Self::ReadNack { send_id, receive_id } => out.short(kind::READ_NACK, 0, [send_id, receive_id], connection),
             Self::Receipt { send_id, message_id } => out.short(kind::RECEIPT, 0, [send_id, message_id], connection),
-            Self::Abort { transfer: Transfer::Send(id), errno } => {
-                out.short(kind::ABORT, flag::ABORT_SEND, [id, errno], connection)
-            }
-            Self::Abort { transfer: Transfer::Receive(id), errno } => {
-                out.short(kind::ABORT, 0, [id, errno], connection)
+            Self::Abort { transfer, errno } => {
+                let (flags, id) = match transfer {
+                    Transfer::Send(id) => (flag::ABORT_SEND, id),
+                    Transfer::Message(id) => (flag::ABORT_MESSAGE, id),
+                    Transfer::Receive(id) => (0, id),
+                };
+                out.short(kind::ABORT, flags, [id, errno], connection)
             }
         };
     }

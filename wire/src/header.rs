@@ -7,6 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 pub const MAX_HEADER_LEN: usize = 272;
 /// The same for a message whose data travels in its request packets.
 pub const MAX_MESSAGE_HEADER_LEN: usize = 88;
+pub const ATOMIC_RESPONSE_HEADER_LEN: usize = 24;
 /// The most spans in one list.
 pub const MAX_SPANS: usize = 4;
 
@@ -96,6 +97,8 @@ pub enum Control {
 pub enum Transfer {
     Send(u32),
     Receive(u32),
+    /// A message or atomic, by message id, that the recipient may not have seen yet.
+    Message(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -53,6 +53,7 @@ pub mod flag {
     pub const DEVICE_VERSION: u16 = 1 << 1;
 
     pub const ABORT_SEND: u16 = 1 << 0;
+    pub const ABORT_MESSAGE: u16 = 1 << 1;
 }
 
 /// Table 1.5.

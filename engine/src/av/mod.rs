@@ -38,6 +38,10 @@ impl Av {
         })
     }
 
+    pub fn contains(&self, index: u32) -> bool {
+        self.table.lock().get(index).is_some()
+    }
+
     pub fn index_of(&self, address: &Address) -> Option<u32> {
         self.table.lock().find(address)
     }

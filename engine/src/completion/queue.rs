@@ -174,6 +174,12 @@ impl<'r, 'a> Reader<'r, 'a> {
         work(&mut Reader::new(None, &mut CqArray::none()))
     }
 
+    /// The reader for the next of several things to poll, which gets its turn even if the array is full.
+    #[inline(always)]
+    pub fn turn(&mut self) -> Reader<'_, 'a> {
+        Reader::new(self.cq, self.array)
+    }
+
     #[inline(always)]
     pub fn is_satisfied(&self) -> bool {
         self.array.room() == self.satisfied_at

@@ -52,6 +52,10 @@ impl Reporter {
         self.transmit.is_some() || self.receive.is_some() || !self.counted.is_empty()
     }
 
+    pub fn counts(&self) -> bool {
+        !self.counted.is_empty()
+    }
+
     /// Whether anything bound can be slept on.
     pub fn is_waited_on(&self) -> bool {
         self.lists().any(|list| list.is_waitable())
@@ -127,7 +131,8 @@ impl Reporter {
     pub fn announce_failure(&self, failed: FailedCompletion) {
         match self.cq(failed.completion.flags) {
             Some(cq) => cq.stage_error(failed),
-            None => log::warn!("an operation with no CQ failed: {}", failed.fault.text),
+            None if self.is_bound() => log::warn!("an operation with no CQ failed: {}", failed.fault.text),
+            None => {}
         }
     }
 

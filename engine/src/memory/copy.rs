@@ -39,6 +39,12 @@ pub fn scatter(buffers: &[Buffer], mut offset: usize, mut bytes: &[u8]) {
     }
 }
 
+/// Whether the CPU cannot reach the buffer, so that a card should move it in place if it can.
+#[inline(always)]
+pub fn is_on_device(_buffer: &Buffer) -> bool {
+    false
+}
+
 /// Lets `change` work on the bytes of `buffer`.
 #[inline]
 pub fn update(buffer: Buffer, change: impl FnOnce(&mut [u8])) {

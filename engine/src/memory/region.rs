@@ -28,6 +28,9 @@ struct Bindings {
 }
 
 impl Region {
+    /// With any of these rights, the card may write to a region.
+    pub const FILLABLE: Flags = Flags::RECV.union(Flags::READ).union(Flags::REMOTE_WRITE);
+
     /// The region that `buffer`'s descriptor names, if the buffer really lies in it.
     #[inline(always)]
     pub fn of(buffer: &Buffer) -> Option<&Self> {
@@ -121,9 +124,9 @@ impl Regions {
         }
     }
 
-    /// Checks the keys, bounds and rights of a peer's request.
+    /// Checks the keys, bounds and rights of a peer's request for `len` bytes in all.
     #[inline]
-    pub fn check(&self, spans: &[Span], access: Flags) -> Result<Target<&Arc<Region>>> {
+    pub(crate) fn check(&self, spans: &[Span], access: Flags, len: usize) -> Result<Target<&Arc<Region>>> {
         let mut target = Target { buffers: Buffers::new(), regions: ArrayVec::new() };
         for span in spans {
             let (address, len, key) = (span.address.get(), span.len.get(), span.key.get());
@@ -136,7 +139,7 @@ impl Regions {
             }
             target.regions.extend(region);
         }
-        Ok(target)
+        if super::total_len(&target.buffers) == len { Ok(target) } else { Err(Error::INVALID) }
     }
 }
 
@@ -159,21 +162,29 @@ pub struct Target<R = Arc<Region>> {
     regions: ArrayVec<R, IOV_LIMIT>,
 }
 
+impl Target {
+    /// The application's own buffers, which need no check.
+    #[inline(always)]
+    pub(crate) fn local(buffers: Buffers) -> Self {
+        Self { buffers, regions: ArrayVec::new() }
+    }
+}
+
 impl Target<&Arc<Region>> {
-    pub fn into_owned(self) -> Target {
+    pub(crate) fn into_owned(self) -> Target {
         Target { buffers: self.buffers, regions: self.regions.into_iter().cloned().collect() }
     }
 }
 
 impl<R: std::borrow::Borrow<Arc<Region>>> Target<R> {
     /// False once the application has closed one of the regions.
-    pub fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.regions.iter().all(|region| region.borrow().open.load(Relaxed))
     }
 
     /// Counts one write on each region's counters.
     #[inline]
-    pub fn count_write(&self) {
+    pub(crate) fn count_write(&self) {
         for (index, region) in self.regions.iter().map(R::borrow).enumerate() {
             let is_first = || !self.regions[..index].iter().any(|earlier| Arc::ptr_eq(earlier.borrow(), region));
             if region.has_counters.load(Relaxed) && is_first() {

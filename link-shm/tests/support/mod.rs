@@ -163,7 +163,7 @@ pub fn new_address() -> Address {
 }
 
 pub fn post(peer: PeerId, word: u64) -> Post {
-    Post { peer, token: Token { word, kind: 0 }, more: false }
+    Post { peer, token: Token { word, ..Token::default() }, more: false }
 }
 
 pub fn buffer(bytes: &[u8]) -> Buffer {

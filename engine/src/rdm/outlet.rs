@@ -1,0 +1,213 @@
+//! Turns headers and application data into work for a link, and says what each token stands for.
+
+use shim::{Buffer, Context, Flags};
+use wire::{Header, Identity};
+
+use super::peers::{Agreed, Peer};
+use crate::memory::{self, Region, copy};
+use crate::{Busy, Link, PeerId, Post, Segment, Token};
+
+/// What packets on a datagram link say of their sender.
+#[derive(Default)]
+pub struct Name {
+    pub raw_address: [u8; 32],
+    pub connection_id: u32,
+}
+
+impl Name {
+    #[inline(always)]
+    pub fn toward<L: Link>(&self, peer: &Peer) -> Identity<'_> {
+        if L::DATAGRAM && !peer.agreed.contains(Agreed::KNOWS_US) {
+            Identity::Address(&self.raw_address)
+        } else {
+            self.brief::<L>()
+        }
+    }
+
+    /// For a peer that already knows our address.
+    #[inline(always)]
+    pub fn brief<L: Link>(&self) -> Identity<'_> {
+        if L::DATAGRAM { Identity::Connection(self.connection_id) } else { Identity::Anonymous }
+    }
+}
+
+/// What a token stands for.
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// A whole operation, which has no other record. `flags` are its completion's, with `COMPLETION`
+    /// if that is wanted in the CQ. `message_id` counts for messages and atomics.
+    Whole {
+        context: Context,
+        flags: Flags,
+        message_id: u32,
+    },
+    Outbound(u32),
+    Inbound(u32),
+    /// A reply that the peer is waiting for.
+    Reply,
+    /// A handshake or a probe, which may well find the peer gone.
+    Courtesy,
+    /// An operation whose end nobody would see. See [`Link::SPARES_COMPLETIONS`].
+    Unwatched,
+}
+
+/// Completion flags have an operation's bit and a direction's, so the other kinds of token use numbers below both.
+const UNWATCHED: u32 = 0;
+const OUTBOUND: u32 = 1;
+const INBOUND: u32 = 2;
+const REPLY: u32 = 3;
+const COURTESY: u32 = 4;
+
+impl From<Work> for Token {
+    #[inline(always)]
+    fn from(work: Work) -> Self {
+        match work {
+            Work::Whole { context, flags, message_id } => {
+                Self { word: context.0 as u64, kind: flags.bits() as u32, id: message_id }
+            }
+            Work::Outbound(id) => Self { word: 0, kind: OUTBOUND, id },
+            Work::Inbound(id) => Self { word: 0, kind: INBOUND, id },
+            Work::Unwatched => Self { word: 0, kind: UNWATCHED, id: 0 },
+            Work::Reply => Self { word: 0, kind: REPLY, id: 0 },
+            Work::Courtesy => Self { word: 0, kind: COURTESY, id: 0 },
+        }
+    }
+}
+
+impl From<Token> for Work {
+    #[inline(always)]
+    fn from(Token { word, kind, id }: Token) -> Self {
+        if kind > COURTESY {
+            return Self::Whole {
+                context: Context(word as usize),
+                flags: Flags::from_bits_retain(kind.into()),
+                message_id: id,
+            };
+        }
+        match kind {
+            OUTBOUND => Self::Outbound(id),
+            INBOUND => Self::Inbound(id),
+            REPLY => Self::Reply,
+            UNWATCHED => Self::Unwatched,
+            _ => Self::Courtesy,
+        }
+    }
+}
+
+impl Token {
+    /// A link must retry this for as long as the peer lives, even under `FI_RM_DISABLED`, because no
+    /// application could post it again.
+    pub fn is_reply(self) -> bool {
+        matches!(self.into(), Work::Inbound(_) | Work::Reply | Work::Courtesy)
+    }
+}
+
+/// Bytes to send.
+#[derive(Clone, Copy)]
+pub enum Bytes<'a> {
+    /// Application memory, which stays as it is until the operation completes.
+    Lent(&'a [Buffer]),
+    /// Application memory that is the caller's again when the call returns.
+    Fleeting(&'a [Buffer]),
+    Own(&'a [u8]),
+}
+
+impl<'a> Bytes<'a> {
+    pub const NONE: Self = Self::Own(&[]);
+
+    #[inline(always)]
+    pub fn of(buffers: &'a [Buffer], flags: Flags) -> Self {
+        if flags.contains(Flags::INJECT) { Self::Fleeting(buffers) } else { Self::Lent(buffers) }
+    }
+
+    #[inline(always)]
+    pub fn copy_to(self, offset: usize, packet: &mut [u8]) {
+        match self {
+            Self::Lent([buffer]) | Self::Fleeting([buffer]) => copy::read(buffer.part(offset, usize::MAX), packet),
+            Self::Lent(buffers) | Self::Fleeting(buffers) => copy::gather(buffers, offset, packet),
+            Self::Own(bytes) => packet.copy_from_slice(&bytes[offset..][..packet.len()]),
+        }
+    }
+
+    /// The range as memory that the card can read in place, if it lies in one registered buffer.
+    #[inline(always)]
+    pub fn registered(self, offset: usize, len: usize) -> Option<Segment> {
+        let Self::Lent(buffers) = self else { return None };
+        let (index, offset) = memory::locate(buffers.iter().map(Buffer::len), offset)?;
+        let buffer = buffers[index].part(offset, len);
+        (buffer.len() == len).then_some(Segment { buffer, key: Region::of(&buffer)?.keys().local })
+    }
+}
+
+/// A link, facing one peer.
+pub struct Outlet<'a, L> {
+    pub link: &'a mut L,
+    pub id: PeerId,
+    pub peer: &'a mut Peer,
+    pub identity: Identity<'a>,
+    /// [`crate::Limits::attach`].
+    pub attach: usize,
+    pub more: bool,
+}
+
+impl<L: Link> Outlet<'_, L> {
+    /// Sends `header` and `len` bytes from `offset` on. If `L::CARD`, the link now holds a token.
+    #[inline(always)]
+    pub fn packet(
+        &mut self,
+        header: &Header<'_>,
+        bytes: Bytes<'_>,
+        offset: usize,
+        len: usize,
+        work: Work,
+    ) -> Result<(), Busy> {
+        let identity = self.identity;
+        let attached = if L::CARD && len >= self.attach { bytes.registered(offset, len) } else { None };
+        let copied = if attached.is_some() { 0 } else { len };
+        self.link.send(
+            self.post(work),
+            header.encoded_len(identity) + copied,
+            #[inline(always)]
+            |packet| bytes.copy_to(offset, header.encode(identity, len, packet)),
+            attached,
+        )?;
+        self.peer.tokens += u32::from(L::CARD && !matches!(work, Work::Unwatched));
+        Ok(())
+    }
+
+    /// As `packet`, in one copy for every header that is not worth its own.
+    #[inline(never)]
+    pub fn any_packet(&mut self, header: &Header<'_>, bytes: Bytes<'_>, len: usize, work: Work) -> Result<(), Busy> {
+        self.packet(header, bytes, 0, len, work)
+    }
+
+    /// Posts a read or a write, for which the link always holds a token.
+    #[inline(always)]
+    pub fn rdma(&mut self, work: Work, start: impl FnOnce(&mut L, Post) -> Result<(), Busy>) -> Result<(), Busy> {
+        let post = self.post(work);
+        start(self.link, post)?;
+        self.peer.tokens += 1;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post(&self, work: Work) -> Post {
+        Post { peer: self.id, token: work.into(), more: self.more }
+    }
+}
+
+/// An [`Outlet`] that borrows only the fields of the core that it needs.
+macro_rules! outlet {
+    ($core:expr, $link:expr, $id:expr, $more:expr) => {{
+        let peer = &mut $core.peers[$id];
+        $crate::rdm::outlet::Outlet {
+            link: &mut *$link,
+            id: $id,
+            identity: $core.name.toward::<L>(peer),
+            attach: $core.lanes[$crate::rdm::peers::Lane::of::<L>() as usize].limits.attach,
+            peer,
+            more: $more,
+        }
+    }};
+}
+pub(super) use outlet;

@@ -1,0 +1,76 @@
+//! The handshake (chapter 2): each side says what it can do, on first hearing from the other.
+
+use shim::Flags;
+use wire::{Control, Features, Handshake};
+
+use crate::PeerId;
+use crate::rdm::core::Core;
+use crate::rdm::peers::{Agreed, Lane};
+
+/// The first generation's reads do not work with any other's.
+const FIRST_EFA: u32 = 0xefa0;
+
+impl Core {
+    pub fn handshake(&self, lane: Lane) -> Handshake {
+        let lane = &self.lanes[lane as usize];
+        let mut features = Features::DELIVERY_COMPLETE
+            | Features::CONNECTION_ID
+            | Features::RUNT
+            | Features::READ_NACK
+            | Features::OXFAB;
+        // A card's reads and writes pass the target by, so one that counts them asks for emulation.
+        let counts = lane.card && self.config.caps.contains(Flags::RMA_EVENT);
+        features.set(Features::RDMA_READ, lane.limits.reads && !counts);
+        features.set(Features::RDMA_WRITE, lane.limits.writes && !counts);
+        features.set(Features::UNSOLICITED_WRITES, lane.limits.unsolicited_writes);
+        Handshake { features, device_version: lane.limits.device_version }
+    }
+
+    #[inline(always)]
+    pub fn greet(&mut self, id: PeerId) {
+        if !self.peers[id].greeted {
+            self.send_handshake(id);
+        }
+    }
+
+    #[cold]
+    fn send_handshake(&mut self, id: PeerId) {
+        self.peers[id].greeted = true;
+        self.refresh(id);
+        self.control(id, Control::Handshake(self.handshake(self.peers[id].lane)));
+    }
+
+    #[cold]
+    pub fn on_handshake(&mut self, id: PeerId, theirs: Handshake) {
+        let (ours, card) = (self.handshake(self.peers[id].lane), self.lane(id).card);
+        let both = ours.features & theirs.features;
+        let reads = both.contains(Features::RDMA_READ)
+            && (ours.device_version == FIRST_EFA) == (theirs.device_version == FIRST_EFA);
+        let writes = card && both.contains(Features::RDMA_WRITE);
+        let same_writes = !(ours.features ^ theirs.features).contains(Features::UNSOLICITED_WRITES);
+        if theirs.features.contains(Features::USER_RECEIVE_QP) {
+            log::warn!(
+                "{} takes only headerless messages, which we do not send; set FI_EFA_USE_ZCPY_RX=0 for it",
+                self.describe(id)
+            );
+        }
+        let peer = &mut self.peers[id];
+        peer.features = Some(theirs.features);
+        peer.agreed.set(Agreed::KNOWS_US, !theirs.features.contains(Features::CONSTANT_HEADER_LENGTH));
+        peer.agreed.set(Agreed::LONG_READ, reads);
+        peer.agreed.set(Agreed::NATIVE_READ, card && reads);
+        peer.agreed.set(Agreed::NATIVE_WRITE, writes);
+        peer.agreed.set(Agreed::NATIVE_WRITE_WITH_DATA, writes && same_writes);
+        self.refresh(id);
+        self.send_aborts(id);
+    }
+
+    /// Upstream's provider starts over with an address that it removes, so we must too.
+    pub fn restart_if_upstream(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        if peer.features.is_some_and(|features| !features.contains(Features::OXFAB)) {
+            (peer.next_id, peer.expected_id, peer.greeted, peer.features, peer.agreed) = Default::default();
+            self.refresh(id);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Long read (sections 4.1, 4.5 and 4.7): the receiver reads the sender's buffer, or refuses to.
+
+use shim::{Error, Fault};
+use wire::{Control, Span};
+
+use super::message::Assembly;
+use super::rdma::spans_len;
+use crate::rdm::core::Core;
+use crate::rdm::inbound::{Inbound, PullStage};
+use crate::rdm::outbound::{Outbound, Spans, Stage};
+use crate::rdm::outlet::{Outlet, Work, outlet};
+use crate::rdm::peers::Reply;
+use crate::{Busy, Link, PeerId, Purpose};
+
+impl Outbound {
+    /// Opens the payload to the peer's reads, if it can be.
+    pub fn lend<L: Link>(&mut self, outlet: &mut Outlet<'_, L>) -> bool {
+        self.cursor.pin(outlet, self.payload.buffers(), Purpose::Lend).is_ok() && self.cursor.is_pinned()
+    }
+
+    pub fn lent_spans(&self) -> Spans {
+        self.cursor.spans(self.payload.buffers())
+    }
+}
+
+impl Inbound {
+    pub fn expect_pull(&mut self, send_id: u32, sources: &[Span], start: usize) {
+        self.send_id = Some(send_id);
+        // A runt may be the whole message, which leaves nothing to read or to acknowledge.
+        if start < self.len || start == 0 {
+            (self.pull.stage, self.pull.start, self.pull.cursor.offset) = (PullStage::Wanted, start, start);
+            self.pull.sources.extend(sources.iter().copied());
+        }
+    }
+}
+
+impl Core {
+    /// Takes the data of a transfer's first request, and starts what its protocol does next.
+    pub fn begin_inbound(&mut self, from: PeerId, id: u32, offset: u64, payload: &[u8]) {
+        if let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.pull.stage == PullStage::Wanted) {
+            if spans_len(&inbound.pull.sources) < inbound.len {
+                let fault =
+                    self.fault(from, Fault::new(Error::PROTOCOL, "the sender lent less memory than it is sending"));
+                return self.fail_inbound(id, fault);
+            }
+            self.reply(from, Reply::Inbound(id));
+        }
+        self.on_data(from, id, None, offset, payload);
+    }
+
+    /// Posts the reads of a transfer.
+    pub fn pull<L: Link>(&mut self, link: &mut L, id: u32) -> Result<(), Busy> {
+        let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.fault.is_none()) else { return Ok(()) };
+        let limits = &self.lanes[self.peers[inbound.peer].lane as usize].limits;
+        let outlet = &mut outlet!(self, link, inbound.peer, true);
+        let (pull, buffers) = (&mut inbound.pull, &inbound.target.buffers);
+        if pull.stage == PullStage::Wanted {
+            let can_read = limits.reads && pull.cursor.pin(outlet, buffers, Purpose::Destination).is_ok();
+            pull.stage = if can_read { PullStage::Reading } else { PullStage::Refusing };
+        }
+        if pull.stage == PullStage::Reading {
+            while let Some((local, remote)) = pull
+                .cursor
+                .next(buffers, &pull.sources, limits.rdma.min(inbound.len - pull.cursor.offset))
+                .filter(|(local, _)| !local.buffer.is_empty())
+            {
+                outlet.rdma(Work::Inbound(id), |link, post| link.read(post, local, remote))?;
+                pull.cursor.offset += local.buffer.len();
+                inbound.tokens += 1;
+            }
+            pull.stage = PullStage::Posted;
+        }
+        self.advance_inbound(id);
+        Ok(())
+    }
+
+    pub fn advance_pull(&mut self, id: u32) {
+        let Some(inbound) = self.inbound.get(id) else { return };
+        let (peer, send_id) = (inbound.peer, inbound.send_id.unwrap_or(0));
+        match inbound.pull.stage {
+            PullStage::Posted if inbound.tokens == 0 => {
+                inbound.pull.stage = PullStage::None;
+                inbound.received = inbound.received.saturating_add(inbound.len - inbound.pull.start);
+                self.control(peer, Control::EndOfRead { send_id, receive_id: id });
+                self.advance_inbound(id);
+            }
+            PullStage::Refusing if inbound.received >= inbound.pull.start => {
+                inbound.pull.stage = PullStage::Refused;
+                // A write has no message id to be resumed by, so it starts over as a new transfer.
+                if inbound.message_id.is_none() {
+                    self.inbound.remove(id);
+                    self.release(peer, false);
+                }
+                self.control(peer, Control::ReadNack { send_id, receive_id: id });
+            }
+            _ => {}
+        }
+    }
+
+    #[cold]
+    pub fn on_read_nack(&mut self, from: PeerId, id: u32) {
+        let Some(outbound) = self.outbound_of(from, id) else { return };
+        if outbound.stage != Stage::Lent {
+            return self.drop_packet(from, &"it refuses to read what was not lent");
+        }
+        outbound.cursor.unpin();
+        outbound.stage = Stage::Ask;
+        self.reply(from, Reply::Outbound(id));
+    }
+
+    #[cold]
+    pub fn resume_after_nack(&mut self, from: PeerId, message_id: u32, send_id: u32, wants_receipt: bool) {
+        if let Some(&Assembly::Inbound(id)) = self.assemblies.get(&(from, message_id))
+            && let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.pull.stage == PullStage::Refused)
+        {
+            inbound.pull.stage = PullStage::None;
+            inbound.expect_stream(send_id, wants_receipt);
+            self.advance_inbound(id);
+        } else {
+            self.drop_packet(from, &"it resumes a message that was not refused");
+        }
+    }
+}
