@@ -65,8 +65,8 @@ pub fn deliver(fabric: &mut Fabric, packet: &Packet) -> Result<(), Refusal> {
     if port.link == Link::Efa && !port.reaches(path, &Port { lid, ..*port }) {
         return Err(Refusal::NoAnswer(Status::UNREACHABLE));
     }
-    let (context, pid) = fabric.find(port.link, lid, packet.to_qp).ok_or(missing(port.link))?;
-    let mut target = Target { context, pid, qp: qp_slot(packet.to_qp), packet };
+    let context = fabric.find(port.link, lid, packet.to_qp).ok_or(missing(port.link))?;
+    let mut target = Target { context, qp: qp_slot(packet.to_qp), packet };
     target.admit()?;
     let outcome = target.execute();
     target.conclude(outcome);
@@ -75,7 +75,6 @@ pub fn deliver(fabric: &mut Fabric, packet: &Packet) -> Result<(), Refusal> {
 
 struct Target<'a> {
     context: Locked<'a>,
-    pid: libc::pid_t,
     qp: usize,
     packet: &'a Packet<'a>,
 }
@@ -147,7 +146,7 @@ impl Target<'_> {
     }
 
     fn copy(&self, direction: Direction, local: &[Span], remote: &[Span]) -> Result<(), Refusal> {
-        let pid = self.pid;
+        let pid = self.context.pid;
         memory::copy(pid, direction, local, remote, self.packet.placement).map_err(|error| {
             match error {
                 Errno::SRCH if pid > 0 => return missing(self.packet.sender.port.link),
@@ -253,7 +252,7 @@ impl Target<'_> {
         }
         let remote = [self.remote(access::REMOTE_ATOMIC)?];
         let mut old = 0_u64;
-        let here = [Span { address: (&raw mut old).expose_provenance() as u64, length: 8 }];
+        let here = [Span::of_mut(old.as_mut_bytes())];
         self.copy(Direction::FromPeer, &here, &remote)?;
         self.copy(Direction::FromPeer, &self.packet.local, &remote)?;
         update(old).map_or(Ok(()), |new| self.copy(Direction::ToPeer, &[Span::of(new.as_bytes())], &remote))

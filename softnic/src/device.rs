@@ -268,7 +268,7 @@ impl Device {
         self.doorbells.retain(|_, known| known.0 != fd || doorbell.is_some_and(|doorbell| doorbell != known.1));
     }
 
-    /// Gives up checking a CQ for overrun until its doorbell is first rung.
+    /// Gives up checking a CQ for overrun.
     pub fn allow_silent_reader(&mut self, fd: RawFd, cq: u32) {
         if let Some(context) = self.contexts.get(&fd).filter(|context| context.cqs.contains(cq as usize)) {
             self.card.fabric.lock(context.id).tables.cqs[cq as usize].may_read_silently = true;

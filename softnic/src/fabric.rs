@@ -31,7 +31,6 @@ pub struct Fabric {
     file: File,
     root: PathBuf,
     session: u64,
-    pid: libc::pid_t,
     own: BTreeMap<ContextId, Region>,
     peers: BTreeMap<ContextId, Region>,
     /// A process does not conflict with its own locks, so it must remember them.
@@ -73,7 +72,6 @@ impl Fabric {
             file: File::options().read(true).write(true).open(root.join(setup.options.fabric_file()))?,
             root: root.to_owned(),
             session,
-            pid: std::process::id() as libc::pid_t,
             own: BTreeMap::new(),
             peers: BTreeMap::new(),
             claimed: BTreeSet::new(),
@@ -142,17 +140,16 @@ impl Fabric {
         self.unlock(offset);
     }
 
-    /// Locks the living context that last owned a queue pair number, and names its process.
-    pub fn find(&mut self, link: Link, lid: u16, qp: u32) -> Option<(Locked<'_>, libc::pid_t)> {
+    /// Locks the living context that last owned a queue pair number.
+    pub fn find(&mut self, link: Link, lid: u16, qp: u32) -> Option<Locked<'_>> {
         let mut id = ContextId::default();
         rustix::io::pread(&self.file, id.as_mut_bytes(), entry_offset(link, lid, qp)).ok()?;
         self.reach(Some(id).filter(|id| id.life != 0)?)
     }
 
-    pub fn reach(&mut self, id: ContextId) -> Option<(Locked<'_>, libc::pid_t)> {
+    pub fn reach(&mut self, id: ContextId) -> Option<Locked<'_>> {
         if self.own.contains_key(&id) {
-            let pid = self.pid;
-            return Some((self.lock(id), pid));
+            return Some(self.lock(id));
         }
         let Some(pid) = holder(&self.file, id) else {
             self.peers.remove(&id);
@@ -160,7 +157,7 @@ impl Fabric {
         };
         if !self.peers.contains_key(&id) {
             self.peers.retain(|&id, _| holder(&self.file, id).is_some());
-            let region = Region::open(self.path(id).join("tables")).inspect_err(|error| {
+            let region = Region::open(self.path(id).join("tables"), pid).inspect_err(|error| {
                 if error.kind() != io::ErrorKind::NotFound {
                     report::warning(format_args!("cannot map the context of process {pid}: {error}"));
                 }
@@ -168,7 +165,7 @@ impl Fabric {
             self.peers.insert(id, region.ok()?);
         }
         let locked = self.peers.get_mut(&id)?.lock();
-        locked.tables.open.then_some((locked, pid))
+        locked.tables.open.then_some(locked)
     }
 
     /// Every context, living or not, that was opened under this launcher.

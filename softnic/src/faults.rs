@@ -109,7 +109,7 @@ pub fn strike(fabric: &mut Fabric, lid: u16, kind: Kind) {
         .inspect_err(|error| report::violation(format_args!("cannot inject a fault: {error}")))
         .unwrap_or_default()
     {
-        if let Some((mut context, _)) = fabric.reach(id).filter(|(context, _)| context.tables.port.lid == lid) {
+        if let Some(mut context) = fabric.reach(id).filter(|context| context.tables.port.lid == lid) {
             strike_context(&mut context, kind);
         }
     }

@@ -144,29 +144,3 @@ hook!([socket] (domain: c_int, kind: c_int, protocol: c_int) -> c_int {
 extern "C" fn ibv_is_fork_initialized() -> c_int {
     2
 }
-
-/// The start of `ibv_context`.
-#[repr(C)]
-struct VerbsContext {
-    device_and_operations: [usize; 33],
-    descriptor: c_int,
-}
-
-/// The start of `ibv_cq`.
-#[repr(C)]
-struct VerbsCq {
-    context: *const VerbsContext,
-    channel_and_cookie: [usize; 2],
-    handle: u32,
-}
-
-// This call first gave out a CQ's ring without its doorbell. A program built for that version,
-// such as some builds of libfabric's own provider, reads the ring and never rings.
-hook!([efadv_query_cq] (cq: *const VerbsCq, attributes: *mut c_void, length: u32) -> c_int {
-    type Query = unsafe extern "C" fn(*const VerbsCq, *mut c_void, u32) -> c_int;
-    // libefa may have been opened privately, where looking for the next definition would miss it.
-    let Ok(libefa) = libloading::Library::new("libefa.so.1") else { return libc::EOPNOTSUPP };
-    let Ok(query) = libefa.get::<Query>(b"efadv_query_cq") else { return libc::EOPNOTSUPP };
-    device::with(|device| device.allow_silent_reader((*(*cq).context).descriptor, (*cq).handle));
-    query(cq, attributes, length)
-});

@@ -48,10 +48,14 @@ impl Locked<'_> {
             return;
         }
         let ring = self.rings.get(&cq.ring);
-        let written = match is_efa {
+        let mut written = match is_efa {
             true => efa::rings::write_completion(ring, cq, completion, sender_ah),
             false => ib::write_completion(ring, cq, completion),
         };
+        if !written && is_efa && efa::reader::polls_extended(self.pid, cq.subject.cookie) {
+            cq.may_read_silently = true;
+            written = efa::rings::write_completion(ring, cq, completion, sender_ah);
+        }
         if !written {
             cq.overrun = true;
             let depth = cq.ring.entries - u32::from(!is_efa);

@@ -22,6 +22,7 @@ struct Shared {
 
 pub struct Region {
     path: PathBuf,
+    pid: libc::pid_t,
     shared: Mapping,
     rings: Rings,
 }
@@ -37,6 +38,8 @@ pub struct Locked<'a> {
     pub tables: &'a mut Tables,
     pub rings: &'a mut Rings,
     pub path: &'a Path,
+    /// The owner, or 0 if it is outside this process's PID namespace.
+    pub pid: libc::pid_t,
     mutex: *mut libc::pthread_mutex_t,
 }
 
@@ -46,7 +49,7 @@ impl Region {
         file.set_len(size_of::<Shared>().next_multiple_of(page_size()) as u64)?;
         // A full file system then fails here, not at the first store.
         fallocate(&file, FallocateFlags::empty(), 0, page_size() as u64)?;
-        let region = Self::map(path, file)?;
+        let region = Self::map(path, file, std::process::id() as libc::pid_t)?;
         // SAFETY: no other process knows the file yet, and the attributes are initialised before use.
         unsafe {
             let mut attributes = zeroed();
@@ -58,14 +61,14 @@ impl Region {
         Ok(region)
     }
 
-    pub fn open(path: PathBuf) -> io::Result<Self> {
+    pub fn open(path: PathBuf, pid: libc::pid_t) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(&path)?;
-        Self::map(path, file)
+        Self::map(path, file, pid)
     }
 
-    fn map(path: PathBuf, file: File) -> io::Result<Self> {
+    fn map(path: PathBuf, file: File, pid: libc::pid_t) -> io::Result<Self> {
         let shared = Mapping::new(&file, 0, size_of::<Shared>())?;
-        Ok(Self { path, shared, rings: Rings { file, mapped: BTreeMap::new(), freed_seen: 0 } })
+        Ok(Self { path, pid, shared, rings: Rings { file, mapped: BTreeMap::new(), freed_seen: 0 } })
     }
 
     fn shared(&self) -> *mut Shared {
@@ -97,7 +100,7 @@ impl Region {
             self.rings.freed_seen = tables.rings_freed;
             self.rings.mapped.clear();
         }
-        Locked { tables, rings: &mut self.rings, path: &self.path, mutex }
+        Locked { tables, rings: &mut self.rings, path: &self.path, pid: self.pid, mutex }
     }
 }
 

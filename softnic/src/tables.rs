@@ -142,7 +142,7 @@ pub struct Cq {
     pub sub_queues: u8,
     pub armed: Armed,
     pub doorbell_trapped: bool,
-    /// Whether the program may be reading the ring without telling how far it has got.
+    /// Whether the program may be reading entries without telling the doorbell.
     pub may_read_silently: bool,
     pub reports_gid: bool,
     pub overrun: bool,

@@ -29,6 +29,10 @@ impl Span {
     pub fn of(bytes: &[u8]) -> Self {
         Self { address: bytes.as_ptr() as u64, length: bytes.len() as u64 }
     }
+
+    pub fn of_mut(bytes: &mut [u8]) -> Self {
+        Self { address: bytes.as_mut_ptr() as u64, length: bytes.len() as u64 }
+    }
 }
 
 pub type Pieces = ArrayVec<Piece, MAX_PIECES>;

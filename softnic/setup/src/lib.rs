@@ -19,7 +19,7 @@ pub const SESSION_VARIABLE: &str = "SOFTNIC_SESSION";
 /// The file in a session to which each violation is appended.
 pub const VIOLATIONS_FILE: &str = "violations";
 /// Keeps builds whose shared tables differ on separate fabrics. Raise it when the tables change.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum DeviceKind {

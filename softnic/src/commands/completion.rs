@@ -66,6 +66,7 @@ impl Driver<'_> {
         let mut locked = self.lock();
         cq.ring = locked.allocate(page_size(), entries, wanted.stride, cq.sub_queues.into())?;
         locked.rings.get(&cq.ring).write(0, &efa::rings::CQ_DOORBELL_SEEN);
+        efa::reader::mark(locked.pid, cq.subject.cookie);
         Ok(efa::CreatedCq {
             mask: HAS_DOORBELL,
             ring_key: cq.ring.offset + cq.ring.start as u64,

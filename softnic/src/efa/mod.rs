@@ -1,5 +1,6 @@
 //! What is particular to the EFA card: its generations, and its driver's data (`rdma/efa-abi.h`).
 
+pub mod reader;
 pub mod rings;
 
 use softnic_setup::Options;

@@ -147,8 +147,7 @@ fn unread(ring: &Mapping, cq: &Cq) -> u32 {
 
 /// Writes a completion, given the receiver's address handle for its sender. False if the queue is full.
 pub fn write_completion(ring: &Mapping, cq: &mut Cq, completion: &Completion, sender_ah: Option<usize>) -> bool {
-    let unknown = cq.may_read_silently && ring.word(0).load(Acquire) == CQ_DOORBELL_SEEN;
-    if !unknown && unread(ring, cq) >= cq.ring.entries {
+    if !cq.may_read_silently && unread(ring, cq) >= cq.ring.entries {
         return false;
     }
     let lane = usize::from(completion.is_receive && cq.sub_queues > 1);

@@ -116,7 +116,7 @@ fn sending_before_the_connection_is_ready_is_reported() {
 }
 
 #[test]
-fn a_reader_that_was_given_no_doorbell_need_not_ring() {
+fn a_linked_reader_of_the_ring_need_not_ring() {
     under("--devices 2", || {
         let (a, b) = Node::pair_of(SRD, Spec { cq_entries: 16, ..SRD });
         let mut ring = [0_u64; 3];
@@ -130,6 +130,25 @@ fn a_reader_that_was_given_no_doorbell_need_not_ring() {
         for _ in 0..if new_libefa() { 40 } else { 0 } {
             b.receive(0, &[b.piece(0, 8)]);
             assert_eq!(a.status(a.work(IBV_WR_SEND, 8)), 0);
+        }
+    });
+}
+
+#[test]
+fn polling_until_empty_is_no_overrun() {
+    under("--devices 2", || {
+        let (a, b) = Node::pair_of(SRD, Spec { cq_entries: 16, ..SRD });
+        // libefa makes every CQ an extended one.
+        let cq = b.cq.cast::<ibv_cq_ex>();
+        for _ in 0..40 {
+            b.receive(0, &[b.piece(0, 8)]);
+            assert_eq!(a.status(a.work(IBV_WR_SEND, 8)), 0);
+            // SAFETY: the CQ is alive, and the calls are in their order.
+            unsafe {
+                assert_eq!((*cq).start_poll.unwrap()(cq, &mut Default::default()), 0);
+                assert_eq!(((*cq).status, (*cq).next_poll.unwrap()(cq)), (0, libc::ENOENT));
+                (*cq).end_poll.unwrap()(cq);
+            }
         }
     });
 }
