@@ -60,6 +60,16 @@ fn ports(device: &Device, obey_iface: bool) -> Vec<Result<Rail, String>> {
     }
 }
 
+/// Every GID of this host, whatever the settings select.
+pub fn host_gids() -> Vec<Gid> {
+    let contexts = Device::list().unwrap_or_default().into_iter().filter_map(|device| device.open().ok());
+    let gids = |context: Arc<Context>| {
+        let ports = (1..=context.attr().phys_port_cnt).filter_map(|number| context.port(number).ok());
+        ports.flat_map(|port| context.gids(&port).map(|entry| entry.gid).collect::<Vec<_>>()).collect::<Vec<_>>()
+    };
+    contexts.flat_map(gids).collect()
+}
+
 /// The port that [`Rail::name`] calls `name`, whatever its state.
 pub fn open(name: &str, obey_iface: bool) -> Result<Rail> {
     let device_name = name.split(':').next().unwrap_or_default();
@@ -124,7 +134,12 @@ impl Rail {
             IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
             IpAddr::V6(ip) => ip.octets(),
         });
-        let entry = self.find_gid(gid).filter(|entry| entry.kind != GidKind::InfiniBand)?;
+        self.with_gid(gid).filter(|_| self.local.address.kind != GidKind::InfiniBand)
+    }
+
+    /// The same for any GID.
+    pub fn with_gid(&self, gid: Gid) -> Option<Self> {
+        let entry = self.find_gid(gid)?;
         let mut rail = self.clone();
         if settings::GID_INDEX.get().is_none() {
             (rail.local.address.gid, rail.local.gid_index) = (gid, entry.index as u8);

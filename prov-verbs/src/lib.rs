@@ -4,6 +4,7 @@ mod dgram;
 pub mod discovery;
 mod msg;
 mod raw;
+mod rdm;
 pub mod settings;
 
 use std::ffi::CStr;
@@ -26,7 +27,7 @@ impl Provider for Verbs {
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Offer>> {
         let rails = discovery::rails();
-        let mut offers = Vec::new();
+        let mut offers = rdm::offers(&rails, query);
         offers.extend(msg::offers(&rails, query));
         offers.extend(dgram::offers(&rails, query));
         Ok(offers)
@@ -34,6 +35,7 @@ impl Provider for Verbs {
 
     fn open_domain(&self, info: &Info) -> Result<Arc<dyn Domain>> {
         match info.endpoint_type {
+            fabric_sys::FI_EP_RDM => rdm::open_domain(info),
             fabric_sys::FI_EP_MSG => msg::open_domain(info),
             fabric_sys::FI_EP_DGRAM => dgram::open_domain(info),
             _ => Err(Error::NO_DATA),

@@ -1,5 +1,7 @@
 //! The `FI_VERBS_*` variables. Those that libfabric's own `verbs` has keep their meaning.
 
+use std::time::Duration;
+
 use rdma::PathOptions;
 
 prov_common::settings! {
@@ -49,6 +51,14 @@ pub fn flid_routing() -> bool {
 
 pub fn inline_size() -> u32 {
     INLINE_SIZE.get().unwrap_or(256)
+}
+
+pub fn shared_memory() -> bool {
+    ENABLE_SHM_TRANSFER.get().unwrap_or(true)
+}
+
+pub fn recovery_timeout() -> Duration {
+    Duration::from_secs(RECOVERY_TIMEOUT.get().unwrap_or(60).max(1).into())
 }
 
 pub fn rnr_timer() -> u8 {

@@ -66,7 +66,7 @@ impl Default for PathOptions {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Path {
     pub port: u8,
     pub dlid: u16,
@@ -75,7 +75,7 @@ pub struct Path {
     pub global: Option<GlobalRoute>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct GlobalRoute {
     pub destination: Gid,
     pub source_index: u8,

@@ -1,0 +1,159 @@
+//! The one or two devices that an RDM domain uses.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+
+use arrayvec::ArrayVec;
+use engine::{Keys, Pin};
+use prov_common::Registrar;
+use rdma::{EventKind, LocalPort, MemoryRegion, Path, PathOptions, PortAddress, Unreachable};
+use shim::{Error, Result};
+
+use super::address::{EndpointAddress, LANES};
+use crate::discovery::{self, Rail};
+use crate::settings;
+
+pub struct Card {
+    pub rail: Rail,
+    pub registrar: Registrar,
+    gid_index: AtomicU8,
+    port_up: AtomicBool,
+    failed: AtomicBool,
+}
+
+impl Card {
+    fn new(rail: Rail) -> Result<Self> {
+        Ok(Self {
+            registrar: Registrar::new(&rail.context, prov_common::cache_limits())?,
+            gid_index: rail.local.gid_index.into(),
+            port_up: rail.port.is_active().into(),
+            failed: false.into(),
+            rail,
+        })
+    }
+
+    pub fn route(&self, peer: &PortAddress, options: &PathOptions) -> Result<Path, Unreachable> {
+        rdma::route(&LocalPort { gid_index: self.gid_index.load(Relaxed), ..self.rail.local }, peer, options)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.port_up.load(Relaxed) && !self.has_failed()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failed.load(Relaxed)
+    }
+
+    pub fn fail(&self, cause: impl std::fmt::Display) {
+        if !self.failed.swap(true, Relaxed) {
+            log::warn!("{} is beyond use: {cause}", self.rail.name());
+        }
+    }
+
+    /// Reads and reports the device's events, and returns those that connections must act on.
+    pub fn take_events(&self) -> Vec<EventKind> {
+        let (name, ours) = (self.rail.name(), self.rail.port.number);
+        let mut events = Vec::new();
+        loop {
+            let event = match self.rail.context.next_event() {
+                Ok(Some(event)) => event,
+                Ok(None) => return events,
+                Err(error) => {
+                    self.fail(error);
+                    events.push(EventKind::DeviceFailed);
+                    return events;
+                }
+            };
+            match event.kind {
+                EventKind::DeviceFailed | EventKind::QueueFailed => self.fail(event),
+                EventKind::PortUp(port) | EventKind::PortDown(port) if port == ours => {
+                    log::warn!("{name}: {event}");
+                    self.port_up.store(event.kind == EventKind::PortUp(port), Relaxed);
+                    self.follow_gid();
+                }
+                EventKind::PortChanged(port) if port == ours => {
+                    log::info!("{name}: {event}");
+                    self.follow_gid();
+                }
+                EventKind::QueuePairFailed(_) => log::info!("{name}: {event}"),
+                _ => continue,
+            }
+            events.push(event.kind);
+        }
+    }
+
+    fn follow_gid(&self) {
+        let (name, PortAddress { gid, lid, .. }) = (self.rail.name(), self.rail.local.address);
+        match self.rail.find_gid(gid) {
+            Some(entry) => self.gid_index.store(entry.index as u8, Relaxed),
+            None => log::warn!("{name} no longer has GID {gid}, by which peers know it"),
+        }
+        if self.rail.context.port(self.rail.port.number).is_ok_and(|port| port.is_active() && port.attr.lid != lid) {
+            log::warn!("{name} no longer has LID {lid}, by which peers know it");
+        }
+    }
+}
+
+/// Indexed by lane.
+pub struct Cards(ArrayVec<Card, LANES>);
+
+impl std::ops::Deref for Cards {
+    type Target = [Card];
+
+    fn deref(&self) -> &[Card] {
+        &self.0
+    }
+}
+
+/// The backup that the settings give the port called `first`.
+pub fn backup_name(first: &str) -> Option<String> {
+    let names = settings::BACKUP_DEVICE.get()?;
+    settings::list(&names).find(|name| !name.eq_ignore_ascii_case(first)).map(str::to_owned)
+}
+
+impl Cards {
+    pub fn open(first: Rail) -> Result<Arc<Self>> {
+        let backup = backup_name(&first.name()).map(|name| {
+            let rail = discovery::open(&name, false).ok().filter(|rail| !rail.is_iwarp());
+            rail.ok_or(Error::INVALID)
+                .inspect_err(|_| log::warn!("FI_VERBS_BACKUP_DEVICE names {name}, which is no InfiniBand or RoCE port"))
+        });
+        let rails = [Some(first), backup.transpose()?];
+        Ok(Arc::new(Self(rails.into_iter().flatten().map(Card::new).collect::<Result<_>>()?)))
+    }
+
+    /// Logs why, if no lane leads to `peer`.
+    pub fn check_reach(&self, peer: &EndpointAddress, options: &PathOptions) -> Result<()> {
+        let Err(reason) = self[0].route(&peer.first.port, options) else { return Ok(()) };
+        if self.get(1).zip(peer.backup).is_some_and(|(card, door)| card.route(&door.port, options).is_ok()) {
+            return Ok(());
+        }
+        log::warn!("{} cannot reach {peer}: {reason}", self[0].rail.name());
+        Err(Error::HOST_UNREACHABLE)
+    }
+
+    /// Registers memory with each card that still works. Each lane has 32 bits of the keys.
+    pub fn pin(&self, register: impl Fn(&Registrar) -> Result<Arc<MemoryRegion>>) -> Result<Pin> {
+        if let [only] = &**self {
+            return register(&only.registrar).map(prov_common::pin_of);
+        }
+        let (mut keys, mut regions) = (Keys::default(), ArrayVec::<_, LANES>::new());
+        for (lane, card) in self.iter().enumerate().filter(|(_, card)| !card.has_failed()) {
+            let region = register(&card.registrar)?;
+            keys.local |= wide_key(region.lkey(), lane);
+            keys.remote |= wide_key(region.rkey(), lane);
+            regions.push(region);
+        }
+        if regions.is_empty() { Err(Error::IO) } else { Ok(Pin { keys, hold: Some(Arc::new(regions)) }) }
+    }
+}
+
+#[inline(always)]
+pub fn wide_key(key: u32, lane: usize) -> u64 {
+    u64::from(key) << (32 * lane)
+}
+
+#[inline(always)]
+pub fn lane_key(keys: u64, lane: usize) -> u32 {
+    (keys >> (32 * lane)) as u32
+}

@@ -1,0 +1,198 @@
+//! Which peer has which connection, and how a connection's faults reach the control thread.
+
+use std::fmt::Display;
+use std::time::Instant;
+
+use engine::PeerId;
+use rdma::sys;
+use shim::{Error, Fault};
+
+use super::connection::{Attempt, Connection};
+use super::control::{FIRST_DWELL, FIRST_PAUSE};
+use super::image::{Entry, Fate, Kind};
+use super::lane::RECEIVE;
+use super::session::{Session, Stage};
+use super::state::{News, State};
+use crate::rdm::address::EndpointAddress;
+
+const NO_CONNECTION: u32 = u32::MAX;
+/// How many outstanding operations the log names when a peer is lost.
+const LISTED: usize = 8;
+
+/// The error for a status that a second try would only repeat.
+fn refusal(status: sys::ibv_wc_status::Type) -> Option<Error> {
+    use sys::ibv_wc_status::*;
+    match status {
+        IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_PROT_ERR | IBV_WC_LOC_ACCESS_ERR => Some(Error::ACCESS),
+        IBV_WC_LOC_LEN_ERR => Some(Error::MESSAGE_SIZE),
+        IBV_WC_REM_INV_REQ_ERR => Some(Error::INVALID),
+        _ => None,
+    }
+}
+
+impl State {
+    pub fn find_or_add(&mut self, address: EndpointAddress) -> u32 {
+        *self.by_address.entry(address.to_bytes()).or_insert_with(|| {
+            self.sessions += 1;
+            self.connections.insert(Connection::new(address, Session::new(self.sessions))) as u32
+        })
+    }
+
+    pub fn attach(&mut self, index: u32, peer: PeerId) {
+        if self.by_peer.len() <= peer.index() {
+            self.by_peer.resize(peer.index() + 1, NO_CONNECTION);
+        }
+        self.by_peer[peer.index()] = index;
+        self.connections[index as usize].peer = Some(peer);
+    }
+
+    /// The peer may still be using the connection, so it stays until the peer closes or dies.
+    pub fn detach(&mut self, peer: PeerId) {
+        let Some(index) = self.by_peer.get_mut(peer.index()).map(|index| std::mem::replace(index, NO_CONNECTION))
+        else {
+            return;
+        };
+        let Some(connection) = self.connections.get_mut(index as usize) else { return };
+        connection.peer = None;
+        match connection.session.stage {
+            Stage::Idle if connection.attempt.is_none() => connection.session.stage = Stage::Lost,
+            Stage::Lost => {}
+            _ => self.attend(index),
+        }
+        self.forget_if_over(index);
+    }
+
+    pub fn forget_if_over(&mut self, index: u32) {
+        let connection = &self.connections[index as usize];
+        if connection.session.stage == Stage::Lost && connection.peer.is_none() && connection.notices == 0 {
+            self.unrung.take_if(|unrung| *unrung == index);
+            self.by_address.remove(&self.connections.remove(index as usize).address.to_bytes());
+        }
+    }
+
+    /// Has the control thread look at this connection.
+    #[cold]
+    pub fn attend(&mut self, index: u32) {
+        if self.connections[index as usize].attempt.is_none() {
+            self.attempt(index);
+            self.summons.call();
+        }
+    }
+
+    pub fn attempt(&mut self, index: u32) -> &mut Attempt {
+        self.connections[index as usize].attempt.get_or_insert_with(|| {
+            self.attended.push(index);
+            let (now, dwell) = (Instant::now(), FIRST_DWELL.min(self.config.timeout / 4));
+            Box::new(Attempt { last: now, due: now, pause: FIRST_PAUSE, dwell, cause: String::new(), status: 0 })
+        })
+    }
+
+    #[cold]
+    pub fn report_break(&mut self, index: u32, cause: impl Display, status: i32) {
+        let connection = &mut self.connections[index as usize];
+        if std::mem::replace(&mut connection.session.broken, true) {
+            return;
+        }
+        connection.is_open = false;
+        if connection.peer.is_some() {
+            log::warn!("the connection to {} broke, and is being made again: {cause}", connection.address);
+        }
+        let attempt = self.attempt(index);
+        (attempt.due, attempt.cause, attempt.status) = (Instant::now(), cause.to_string(), status);
+        self.summons.call();
+    }
+
+    #[cold]
+    pub fn report_failure(&mut self, lane: usize, error: rdma::Error) {
+        self.cards[lane].fail(error);
+        self.is_unusual = true;
+        self.summons.call();
+    }
+
+    #[cold]
+    pub fn take_failure(&mut self, lane: usize, completion: &sys::ibv_wc) {
+        let (id, (status, vendor_status)) = (completion.wr_id(), completion.error().unwrap_or_default());
+        if id & RECEIVE != 0 {
+            self.lanes[lane].release(id as u32 as usize);
+        }
+        let Some(&index) = self.lanes[lane].connections.get(&completion.qp_num) else { return };
+        if id & RECEIVE == 0 {
+            let connection = &mut self.connections[index as usize];
+            let is_refusal = refusal(status).is_some();
+            connection.image.fail(id as u32, if is_refusal { status as u8 } else { 0 });
+            // A refusal is an answer, so the path works.
+            connection.was_refused |= is_refusal;
+            self.drained |= id as u32 == connection.image.drain_number();
+        }
+        let cause = format_args!("{} (vendor status {vendor_status:#x})", rdma::status_text(status));
+        self.report_break(index, cause, status as i32);
+    }
+
+    /// Fails whatever the connection holds and the peer is not known to have taken.
+    pub fn abandon(&mut self, index: u32, taken: Option<u32>, fault: &Fault) {
+        let connection = &mut self.connections[index as usize];
+        let ended = connection.image.abandon(taken);
+        let unsent = || ended.iter().filter(|(entry, fate)| *fate == Fate::Abandoned && entry.kind != Kind::Marker);
+        if unsent().next().is_some() {
+            let listed: Vec<_> = unsent().take(LISTED).map(|(entry, _)| entry.describe()).collect();
+            let (address, text, count) = (connection.address, &fault.text, unsent().count());
+            log::warn!("{address}: {text}. Outstanding: {count}, starting with {}", listed.join("; "));
+        }
+        self.end(index, ended, fault);
+    }
+
+    /// Reports entries that have left the image. `abandoned` is the fault for that fate.
+    pub fn end(&mut self, index: u32, ended: Vec<(Entry, Fate)>, abandoned: &Fault) {
+        for (entry, fate) in ended {
+            let fault = match fate {
+                Fate::Done => None,
+                Fate::Abandoned => Some(abandoned.clone()),
+                Fate::Refused => Some(Fault {
+                    error: refusal(entry.refusal.into()).unwrap_or(Error::IO),
+                    status: entry.refusal.into(),
+                    text: format!(
+                        "{} was refused: {}. Check its keys, bounds and access rights",
+                        entry.describe(),
+                        rdma::status_text(entry.refusal.into())
+                    ),
+                }),
+                Fate::Unrepeatable => Some(Fault::new(
+                    Error::CONNECTION_RESET,
+                    format!("the connection broke during {}, which may land only once", entry.describe()),
+                )),
+            };
+            if entry.kind != Kind::Marker {
+                self.note(
+                    index,
+                    fault.map_or(News::Done(entry.token), |fault| News::Failed(entry.token, fault.into())),
+                );
+            }
+            self.release(entry);
+        }
+    }
+}
+
+/// Closing.
+impl State {
+    /// Hurries the packets that the link copied, throws away all news, and returns how many are left.
+    pub fn push_out_copies(&mut self) -> usize {
+        self.ring();
+        self.set_all_aside();
+        // A peer that is closing too waits for our buffers.
+        while let Some((_, news)) = self.notices.pop_front() {
+            if let News::Packet { lane, buffer, .. } = news {
+                self.lanes[lane].release(buffer);
+            }
+        }
+        for lane in 0..self.lanes.len() {
+            if self.lanes[lane].wants_refill() && !self.cards[lane].has_failed() {
+                self.refill(lane);
+            }
+        }
+        let copies = |connection: &Connection| connection.image.iter().filter(|entry| entry.copy.is_some()).count();
+        let owed: Vec<_> =
+            self.connections.iter().map(|(index, connection)| (index as u32, copies(connection))).collect();
+        owed.iter().filter(|(_, count)| *count != 0).for_each(|&(index, _)| self.mark(index));
+        owed.iter().map(|(_, count)| count).sum()
+    }
+}
