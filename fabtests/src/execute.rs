@@ -3,7 +3,7 @@
 mod arguments;
 mod process;
 
-use std::fs;
+use std::fs::{self, File};
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -12,22 +12,25 @@ use anyhow::Result;
 
 use self::arguments::Meeting;
 use self::process::Process;
-use crate::Options;
 use crate::case::{Case, Shape};
 use crate::outcome::{Outcome, Report, describe, maker_in_log};
 use crate::route::Route;
+use crate::{Options, places};
 
 const POLL: Duration = Duration::from_millis(20);
+/// Most of the second for which a client sleeps once it has connected.
+const NAP: Duration = Duration::from_millis(900);
 /// How long a process may outlive a peer that failed; it is often waiting for that peer.
 const GRACE: Duration = Duration::from_secs(2);
 /// The wait for a server that has opened its fabric but shows no listener.
 const SETTLE: Duration = Duration::from_secs(3);
 
 pub fn run(route: &Route, case: &Case, options: &Options) -> Result<Report> {
-    let started = Instant::now();
     let scratch = tempfile::tempdir()?;
     let meeting = Meeting::new(route, case, scratch.path())?;
 
+    let mut turn = matches!(case.shape, Shape::Ranks | Shape::Ubertest).then(take_turn).transpose()?;
+    let mut started = Instant::now();
     let mut processes: Vec<Process> = Vec::new();
     for rank in 0..meeting.processes() {
         if rank == 1 && !await_server(&mut processes[0], &meeting)? {
@@ -35,7 +38,16 @@ pub fn run(route: &Route, case: &Case, options: &Options) -> Result<Report> {
         }
         processes.push(Process::start(route, rank, &meeting.arguments(rank), scratch.path(), options)?);
     }
+    if let [_, client] = &mut processes[..]
+        && naps_first(case, &meeting)
+    {
+        sleep(NAP);
+        turn = Some(client.suspended(take_turn)?);
+        started = Instant::now();
+        processes.iter_mut().for_each(|process| process.deadline = started + Duration::from_secs(options.timeout));
+    }
     await_all(&mut processes, case.shape)?;
+    drop(turn);
 
     let mut statuses: Vec<_> = processes.iter().map(|process| process.status).collect();
     statuses.resize(meeting.processes(), None);
@@ -45,6 +57,10 @@ pub fn run(route: &Route, case: &Case, options: &Options) -> Result<Report> {
         let log = process.log()?;
         transcript += &format!("-- {}: {}\n", process.title, describe(process.status));
         transcript += &excerpt(&log, options.show > 1);
+        // fi_ubertest exits with 0 after some kinds of failure.
+        if case.shape == Shape::Ubertest && outcome == Outcome::Pass && !log.contains("\nERROR  : 0\n") {
+            outcome = Outcome::Fail;
+        }
         let loaded = maker_in_log(&log, route.core_provider());
         // A process that ended before its first call to libfabric has no provider to show.
         if loaded != Some(process.maker) && (loaded.is_some() || process.status == Some(0)) {
@@ -53,6 +69,19 @@ pub fn run(route: &Route, case: &Case, options: &Options) -> Result<Report> {
         }
     }
     Ok(Report { outcome, seconds: started.elapsed().as_secs_f32(), transcript })
+}
+
+/// Cases that poll at the same time starve each other, and take ten times as long. So they take turns, and only
+/// their idle starts overlap.
+fn take_turn() -> Result<File> {
+    let turn = File::open(places::runner())?;
+    turn.lock()?;
+    Ok(turn)
+}
+
+/// Whether the client can be held up in its opening sleep. The RNR cases go on sleeping, and need no turn.
+fn naps_first(case: &Case, meeting: &Meeting) -> bool {
+    case.shape == Shape::Pair && !meeting.in_band && !case.program().starts_with("fi_efa_rnr")
 }
 
 /// False if the server ended before a client could connect.

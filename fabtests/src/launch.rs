@@ -1,6 +1,7 @@
 //! Both ends of the step into a route's surroundings.
 
-use std::process::{Command, Stdio};
+use std::process::{self, Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 
@@ -29,6 +30,9 @@ pub fn run(route: &Route, cases: &[Case], options: &Options) -> Result<Vec<Repor
     command.arg(route.stack.name());
     if let Device::Softnic { options, .. } = &route.device {
         command.arg(places::build().join("softnic")).args(options.split_whitespace());
+        // Launchers share a fabric, and its violations, unless each names its own.
+        static LAUNCHES: AtomicUsize = AtomicUsize::new(0);
+        command.arg(format!("--fabric=fabtests-{}-{}", process::id(), LAUNCHES.fetch_add(1, Relaxed)));
     }
     let output = command
         .arg(places::runner())

@@ -56,8 +56,8 @@ pub struct Options {
     /// Bring fabtests/expected into line with the results; each new entry then needs its reason
     #[arg(long)]
     update: bool,
-    /// Cases to run at once. Each one idles for a second at its start
-    #[arg(long, short, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..))]
+    /// Cases to have under way. They overlap only in the second for which each idles at its start
+    #[arg(long, short, default_value_t = 4, value_parser = clap::value_parser!(u8).range(1..))]
     jobs: u8,
     /// Run only the Kth of N equal parts
     #[arg(long, num_args = 2, value_names = ["K", "N"])]

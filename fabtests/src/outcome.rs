@@ -7,8 +7,10 @@ use crate::route::Maker;
 
 const ENOSYS: i32 = 38;
 const ENODATA: i32 = 61;
-/// `timeout`'s exit status.
-const TIMED_OUT: i32 = 124;
+/// The multinode programs exit with the negative error number.
+const NEGATED_ENODATA: i32 = 256 - ENODATA;
+/// As `timeout` reports it.
+pub const TIMED_OUT: i32 = 124;
 /// Our providers' major version is 1000 more than the project's; the stock ones' is a few hundred.
 const OUR_MAJOR: u32 = 1000;
 
@@ -37,7 +39,7 @@ impl Outcome {
         let wanted = if shape == Shape::Refused { ENODATA } else { 0 };
         if statuses.iter().all(|&status| status == Some(wanted)) {
             Self::Pass
-        } else if statuses.iter().any(|status| matches!(status, Some(ENODATA | ENOSYS)))
+        } else if statuses.iter().any(|status| matches!(status, Some(ENODATA | ENOSYS | NEGATED_ENODATA)))
             && statuses.iter().flatten().all(|&status| status != TIMED_OUT && !is_signal(status))
         {
             Self::Unsupported

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::case::{Case, Endpoint, Shape};
-use crate::route::{Device, Route};
+use crate::route::{Device, Route, Stack};
 use crate::{lists, places};
 
 /// rxe0, in `scripts/rxe-guest`.
@@ -19,6 +19,7 @@ pub struct Meeting {
     /// Whether the provider resolves the address itself. Otherwise fabtests swaps names over TCP.
     pub in_band: bool,
     shape: Shape,
+    listen_flag: &'static str,
     ports: [u16; 2],
     common: Vec<String>,
 }
@@ -36,15 +37,20 @@ impl Meeting {
         let line = case.line.replace("GOOD_ADDR", &own).replace("SERVER_ADDR", &own);
         let mut common: Vec<String> = line.split_whitespace().map(Into::into).collect();
         if case.shape == Shape::Ubertest {
-            common = ubertest(route, &common, scratch)?;
+            common = ubertest(route, &common, &own, scratch)?;
         } else {
             common.extend(["-p".into(), route.provider.into()]);
             common.extend(route.fabric.iter().flat_map(|&fabric| ["-f".into(), fabric.into()]));
         }
-        if let Some(size) = guest_size(case).filter(|_| in_guest && !line.contains(" -S ")) {
-            common.extend(["-S".into(), size.into()]);
+        for [flag, value] in economies(case, in_guest) {
+            if !common.iter().any(|word| word == flag) {
+                common.extend([flag.into(), value.into()]);
+            }
         }
-        Ok(Self { address, in_band, shape: case.shape, ports, common })
+        // This program hands `-s` to the provider even when names are swapped over TCP.
+        let listen_flag =
+            if case.program() == "fi_multi_ep" && !in_band && route.stack == Stack::New { "-O" } else { "-s" };
+        Ok(Self { address, in_band, shape: case.shape, listen_flag, ports, common })
     }
 
     pub fn processes(&self) -> usize {
@@ -57,12 +63,12 @@ impl Meeting {
 
     /// Rank 0 is the server.
     pub fn arguments(&self, rank: usize) -> Vec<String> {
-        let Self { address, ports: [port, control], .. } = self;
+        let Self { address, listen_flag, ports: [port, control], .. } = self;
         let exchange = if self.in_band { String::new() } else { format!("-E={port}") };
         let rest = match (self.shape, rank) {
             (Shape::Alone | Shape::Refused, _) => String::new(),
             (Shape::Ranks, _) => format!("-n {RANKS} -s {address}"),
-            (Shape::Pair, 0) => format!("{exchange} -s {address}"),
+            (Shape::Pair, 0) => format!("{exchange} {listen_flag} {address}"),
             (Shape::Pair, _) if self.in_band => format!("-s {address} {address}"),
             (Shape::Pair, _) => format!("{exchange} {address}"),
             (Shape::Ubertest, 0) => format!("{exchange} -x -q {control} -s {address}"),
@@ -72,15 +78,20 @@ impl Meeting {
     }
 }
 
-/// A program that is given no size registers 512 MiB, which Soft-RoCE refuses.
-fn guest_size(case: &Case) -> Option<&'static str> {
-    match case.program() {
-        "fi_rdm_atomic" | "fi_inject_test" | "fi_msg_inject" => Some("64"),
-        // Large enough to take the large-message paths.
-        "fi_flood" | "fi_multi_ep" => Some("70000"),
-        program if program.ends_with("_pingpong") || program.ends_with("_bw") => Some("70000"),
-        _ => None,
-    }
+/// Options for a case that lacks them. Left alone, a program clears and registers 64 buffers of 8 MiB each way,
+/// which takes seconds, and which Soft-RoCE refuses.
+fn economies(case: &Case, in_guest: bool) -> Vec<[&'static str; 2]> {
+    const LARGE: [&str; 2] = ["-S", "70000"];
+    let window = match case.program() {
+        "fi_rdm_atomic" | "fi_inject_test" | "fi_msg_inject" => return vec![["-S", "64"]],
+        "fi_flood" | "fi_bw" | "fi_multi_ep" => return vec![LARGE],
+        "fi_multinode" => return vec![["-I", "3"]],
+        "fi_cq_test" => return vec![["-L", "32"]],
+        program if program.ends_with("_pingpong") => ["-W", "1"],
+        program if program.ends_with("_bw") && !case.line.contains(" -S ") => ["-W", "8"],
+        _ => return Vec::new(),
+    };
+    if in_guest { vec![window, LARGE] } else { vec![window] }
 }
 
 /// EFA's node names are GIDs, not IP addresses.
@@ -91,9 +102,9 @@ fn own_address(route: &Route) -> Option<String> {
 }
 
 /// `fi_ubertest NAME` runs the tests that `fabtests/lists/NAME.ubertest` describes, on the route's provider.
-fn ubertest(route: &Route, words: &[String], scratch: &Path) -> Result<Vec<String>> {
+fn ubertest(route: &Route, words: &[String], node: &str, scratch: &Path) -> Result<Vec<String>> {
     let name = words.get(1).context("fi_ubertest needs the name of a file in fabtests/lists")?;
     let template = lists::read(&places::checkout().join(format!("fabtests/lists/{name}.ubertest")))?;
-    fs::write(scratch.join(name), template.replace("PROVIDER", route.provider))?;
+    fs::write(scratch.join(name), template.replace("PROVIDER", route.provider).replace("NODE", node))?;
     Ok([&[words[0].clone(), "-u".into(), name.clone()], &words[2..]].concat())
 }

@@ -4,18 +4,21 @@ use std::fs::{self, File};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use crate::outcome::TIMED_OUT;
 use crate::route::{Device, Maker, Route};
 use crate::{Options, places};
 
 pub struct Process {
     pub title: String,
     pub maker: Maker,
-    /// Set once it has ended by itself; a signal counts as in the shell.
+    /// Set once it has ended by itself or run out of time; a signal counts as in the shell.
     pub status: Option<i32>,
+    pub deadline: Instant,
     child: Child,
     log: PathBuf,
 }
@@ -26,9 +29,10 @@ impl Process {
         let log = scratch.join(format!("{rank}.log"));
         let output = File::create(&log)?;
 
-        // However the runner ends, it leaves no busy poller behind.
+        // However the runner ends, it leaves no busy poller behind. `timeout` has no limit of its own here:
+        // it leads a process group, passes SIGTERM on to all of it, and follows that with SIGKILL.
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "TERM", "timeout", "--kill-after=2", &options.timeout.to_string()]);
+        command.args(["--pdeathsig", "TERM", "timeout", "--kill-after=2", "0"]);
         if let Device::Softnic { hosts, .. } = route.device {
             command.arg(places::build().join("softnic")).args(["--host", &(rank % hosts).to_string()]);
         }
@@ -51,22 +55,41 @@ impl Process {
             .stderr(output)
             .spawn()
             .context("starting setpriv")?;
-        Ok(Self { title: arguments.join(" "), maker, status: None, child, log })
+        let deadline = Instant::now() + Duration::from_secs(options.timeout);
+        Ok(Self { deadline, title: arguments.join(" "), maker, status: None, child, log })
     }
 
+    /// Also enforces the deadline.
     pub fn is_running(&mut self) -> Result<bool> {
-        let ended = self.child.try_wait()?;
-        self.status = ended.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal)));
-        Ok(ended.is_none())
+        if self.status.is_some() {
+            return Ok(false);
+        }
+        if let Some(ended) = self.child.try_wait()? {
+            self.status = ended.code().or(ended.signal().map(|signal| 128 + signal));
+        } else if Instant::now() > self.deadline {
+            self.stop()?;
+            self.status = Some(TIMED_OUT);
+        }
+        Ok(self.status.is_none())
     }
 
-    /// `timeout` passes the signal on to its whole process group, and follows it with SIGKILL.
     pub fn stop(&mut self) -> Result<()> {
-        if self.is_running()? {
+        if self.child.try_wait()?.is_none() {
             kill_process(Pid::from_child(&self.child), Signal::TERM)?;
             self.child.wait()?;
         }
         Ok(())
+    }
+
+    /// Suspends the program for the length of `wait`.
+    pub fn suspended<T>(&mut self, wait: impl FnOnce() -> Result<T>) -> Result<T> {
+        let group = Pid::from_child(&self.child);
+        let paused = self.is_running()? && kill_process_group(group, Signal::STOP).is_ok();
+        let result = wait();
+        if paused {
+            kill_process_group(group, Signal::CONT)?;
+        }
+        result
     }
 
     pub fn log(&self) -> Result<String> {
