@@ -76,15 +76,19 @@ impl Context {
         self.port.link == Link::Efa
     }
 
-    /// Looks at everything that changes without a word to the card.
-    pub fn poll(&mut self, card: &mut Card, doorbells: bool) {
+    /// Looks at everything that changes without a word to the card. Returns the requests flushed.
+    pub fn poll(&mut self, card: &mut Card, doorbells: bool) -> usize {
         if doorbells {
             self.qps.values_mut().for_each(|queue| queue.fetch(card, false));
         }
-        let mut context = card.fabric.lock(self.id);
-        if doorbells && self.is_efa() {
-            self.cqs.iter().for_each(|(cq, ())| context.check_cq_doorbell(cq));
+        {
+            let mut context = card.fabric.lock(self.id);
+            if doorbells && self.is_efa() {
+                self.cqs.iter().for_each(|(cq, ())| context.check_cq_doorbell(cq));
+            }
+            self.qps.keys().for_each(|&qp| context.flush_receives(qp as usize));
         }
-        self.qps.keys().for_each(|&qp| context.flush_receives(qp as usize));
+        let busy = self.qps.values_mut().filter(|queue| !queue.waiting.is_empty());
+        busy.map(|queue| if card.fabric.lock(self.id).has_failed(queue.number) { queue.flush(card) } else { 0 }).sum()
     }
 }

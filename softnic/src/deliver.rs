@@ -9,34 +9,12 @@ use zerocopy::IntoBytes;
 use crate::abi::access;
 use crate::events::Event;
 use crate::fabric::Fabric;
-use crate::memory::{self, Direction, Placement};
+use crate::memory::{self, Direction};
+use crate::packet::{PSN_MASK, Packet, route_header};
 use crate::region::Locked;
 use crate::report;
 use crate::tables::{State, Transport, qp_slot};
-use crate::work::{Completion, Operation, Piece, Receive, Request, Sender, Span, Spans, Status};
-
-const PSN_MASK: u32 = 0xff_ffff;
-
-/// A request whose sender's side has been checked.
-pub struct Packet<'a> {
-    pub request: &'a Request,
-    pub local: Spans,
-    pub sender: Sender,
-    pub transport: Transport,
-    pub to_qp: u32,
-    pub qkey: u32,
-    pub psn: u32,
-    pub mtu: u8,
-    pub unsolicited_writes: bool,
-    pub placement: Placement,
-}
-
-impl Packet<'_> {
-    /// The sequence number of the packet that follows this request's.
-    pub fn next_psn(&self) -> u32 {
-        self.psn.wrapping_add(self.request.length().div_ceil(128 << self.mtu).max(1) as u32) & PSN_MASK
-    }
-}
+use crate::work::{Completion, Operation, Piece, Receive, Sender, Span, Spans, Status};
 
 /// Why a request was not delivered.
 #[derive(Clone, Copy)]
@@ -263,40 +241,4 @@ impl Target<'_> {
 fn rnr_wait(code: u8) -> Duration {
     let code = if code == 0 { 32 } else { u64::from(code) };
     Duration::from_micros(if code == 1 { 10 } else { (10 + 5 * (code % 2)) << (code / 2) })
-}
-
-/// The 40 bytes with which a datagram's buffer begins. They mean nothing unless the path is global.
-fn route_header(packet: &Packet) -> [u8; 40] {
-    let Sender { port, path, .. } = &packet.sender;
-    let Some(source) = port.source(path).filter(|_| path.global()) else { return [0xa5; 40] };
-    let mut header = [0; 40];
-    let length = packet.request.length() as u16;
-    if source.roce_v2 && source.is_ipv4() {
-        const UDP: u8 = 17;
-        let [length_high, length_low] = length.to_be_bytes();
-        header[20..30].copy_from_slice(&[
-            0x45,
-            path.traffic_class,
-            length_high,
-            length_low,
-            0,
-            0,
-            0x40,
-            0,
-            path.hop_limit,
-            UDP,
-        ]);
-        header[32..36].copy_from_slice(&source.gid[12..]);
-        header[36..].copy_from_slice(&path.dgid[12..]);
-        let sum: u32 = header.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair[1])).sum();
-        header[30..32].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
-    } else {
-        let first_word = 6 << 28 | u32::from(path.traffic_class) << 20 | path.flow_label & 0xf_ffff;
-        header[..4].copy_from_slice(&first_word.to_be_bytes());
-        header[4..6].copy_from_slice(&length.to_be_bytes());
-        header[6..8].copy_from_slice(&[if source.roce_v2 { 17 } else { 0x1b }, path.hop_limit]);
-        header[8..24].copy_from_slice(&source.gid);
-        header[24..].copy_from_slice(&path.dgid);
-    }
-    header
 }

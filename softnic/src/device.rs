@@ -199,7 +199,7 @@ impl Device {
         let (mut completed, mut due) = (0, None);
         let manual = self.card.options.manual;
         for context in self.contexts.values_mut() {
-            context.poll(&mut self.card, manual || (!self.traps && context.is_efa()));
+            completed += context.poll(&mut self.card, manual || (!self.traps && context.is_efa()));
             for queue in context.qps.values_mut() {
                 completed += queue.progress(&mut self.card);
                 due = due.into_iter().chain(queue.due()).min();

@@ -4,8 +4,7 @@
 //! file, so the store raises SIGBUS, and the card runs at once on the thread that rang.
 
 use libc::ucontext_t;
-
-use crate::mapping::page_size;
+use rustix::param::page_size;
 
 /// The file offset of the first trapped page: further than any context's file grows.
 const FIRST_KEY: u64 = 1 << 52;

@@ -18,6 +18,7 @@ mod hooks;
 mod ib;
 mod mapping;
 mod memory;
+mod packet;
 mod queues;
 mod region;
 mod report;

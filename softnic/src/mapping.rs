@@ -7,12 +7,6 @@ use std::sync::atomic::AtomicU32;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// rustix's own reads the kernel's auxiliary vector, which under valgrind is not this program's.
-pub fn page_size() -> usize {
-    // SAFETY: it only reads a value.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
-}
-
 pub struct Mapping {
     base: *mut u8,
     length: usize,

@@ -10,8 +10,8 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
+use rustix::param::page_size;
 
-use crate::mapping::page_size;
 use crate::work::Span;
 
 const BLOCK: u64 = 128;

@@ -13,6 +13,10 @@ impl Locked<'_> {
         self.tables.port.link == Link::Efa
     }
 
+    pub fn has_failed(&self, qp: u32) -> bool {
+        self.tables.qps[qp_slot(qp)].state == State::Error
+    }
+
     pub fn peek_receive(&mut self, qp: usize) -> Option<Receive> {
         let peek = if self.is_efa() { efa::rings::peek_receive } else { ib::peek_receive };
         let queue = self.tables.receive_queue(qp);

@@ -10,8 +10,9 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
+use rustix::param::page_size;
 
-use crate::mapping::{Mapping, page_size};
+use crate::mapping::Mapping;
 use crate::tables::{Ring, Tables};
 
 #[repr(C)]

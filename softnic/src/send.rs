@@ -6,20 +6,17 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use fastrand::Rng;
 use softnic_setup::Options;
-use softnic_setup::fault::Class;
 
-use crate::abi::{Capacity, access};
-use crate::deliver::{Packet, Refusal, deliver};
+use crate::abi::Capacity;
+use crate::deliver::{Refusal, deliver};
 use crate::efa::{self, Generation};
 use crate::fabric::{ContextId, Fabric};
 use crate::faults::{self, Fate, Faults};
-use crate::memory::Placement;
 use crate::region::Locked;
 use crate::tables::{Ring, State, Transport, qp_slot};
-use crate::work::{Address, Completion, Operation, Request, Sender, Span, Spans, Status};
+use crate::work::{Address, Completion, Operation, Request, Status};
 use crate::{ib, report};
 
-const MAX_DATAGRAM: u32 = 4096;
 /// How long an EFA card tries a peer that does not answer.
 const SRD_PATIENCE: Duration = Duration::from_millis(500);
 const ENDLESS_RNR_RETRIES: u8 = 7;
@@ -56,6 +53,14 @@ pub struct Pending {
     refused: Option<(Instant, Refusal)>,
     /// Set once only the completion is left to write.
     status: Option<Status>,
+    acknowledgement_lost: bool,
+}
+
+impl Pending {
+    /// Whether it reached its target, so that an ordered queue may send the next.
+    fn landed(&self) -> bool {
+        self.status.is_some_and(|status| status == Status::OK || self.acknowledgement_lost)
+    }
 }
 
 impl SendQueue {
@@ -123,6 +128,7 @@ impl SendQueue {
                 due: now + fate.hold_request,
                 refused: None,
                 status: None,
+                acknowledgement_lost: false,
             };
             self.waiting.insert(place, pending);
         }
@@ -130,8 +136,12 @@ impl SendQueue {
 
     /// When `progress` next has something to do.
     pub fn due(&self) -> Option<Instant> {
-        let eligible = if self.transport == Transport::Srd { usize::MAX } else { 1 };
-        self.waiting.iter().take(eligible).map(|pending| pending.due).min()
+        if self.transport == Transport::Srd {
+            return self.waiting.iter().map(|pending| pending.due).min();
+        }
+        let next_to_send =
+            self.waiting.iter().find(|pending| !pending.landed()).filter(|pending| pending.status.is_none());
+        self.waiting.front().into_iter().chain(next_to_send).map(|pending| pending.due).min()
     }
 
     /// Works on the requests that are due, and returns how many it completed.
@@ -142,65 +152,80 @@ impl SendQueue {
         let mut waiting = std::mem::take(&mut self.waiting);
         let before = waiting.len();
         let now = Instant::now();
+        let mut not_ready = NotReady::new();
+        let mut broken = false;
         if self.transport == Transport::Srd {
-            let mut not_ready = NotReady::new();
-            waiting.retain_mut(|pending| !self.advance(card, pending, now, &mut not_ready));
+            waiting.retain_mut(|pending| {
+                self.transmit(card, pending, now, &mut not_ready);
+                self.finish(card, pending, now).is_none()
+            });
         } else {
-            while waiting.pop_front_if(|pending| self.advance(card, pending, now, &mut NotReady::new())).is_some() {}
+            // Later requests go out while an earlier one waits for its acknowledgement.
+            for pending in &mut waiting {
+                self.transmit(card, pending, now, &mut not_ready);
+                if !pending.landed() {
+                    break;
+                }
+            }
+            while !broken && let Some(status) = waiting.front().and_then(|pending| self.finish(card, pending, now)) {
+                waiting.pop_front();
+                broken = status != Status::OK && card.fabric.lock(self.context).has_failed(self.number);
+            }
         }
         self.waiting = waiting;
-        before - self.waiting.len()
+        let completed = before - self.waiting.len();
+        completed + if broken { self.flush(card) } else { 0 }
     }
 
     /// Completes everything as flushed, after the queue pair has entered the error state.
-    pub fn flush(&mut self, card: &mut Card) {
+    pub fn flush(&mut self, card: &mut Card) -> usize {
         self.fetch(card, false);
         let mut context = card.fabric.lock(self.context);
-        for pending in std::mem::take(&mut self.waiting) {
-            self.complete(&mut context, &pending, Status::FLUSHED);
-        }
+        self.waiting.iter().for_each(|pending| self.complete(&mut context, pending, Status::FLUSHED));
+        self.waiting.drain(..).len()
     }
 
     /// Gives each request that a card would have sent by now one try, without a completion.
     pub fn run_out(&mut self, card: &mut Card) {
         self.fetch(card, false);
         for mut pending in std::mem::take(&mut self.waiting) {
-            let failed = match pending.status {
-                Some(status) => status != Status::OK,
-                None => self.attempt(card, &mut pending).is_err(),
-            };
-            if failed && self.transport == Transport::Rc {
+            if pending.status.is_none() {
+                pending.status = self.attempt(card, &mut pending).ok().map(|()| Status::OK);
+            }
+            if !pending.landed() && self.transport == Transport::Rc {
                 break;
             }
         }
     }
 
-    /// Returns whether the request is now complete.
-    fn advance(&self, card: &mut Card, pending: &mut Pending, now: Instant, not_ready: &mut NotReady) -> bool {
-        if pending.due > now {
-            return false;
+    /// Tries a request if it is due and has no status yet.
+    fn transmit(&self, card: &mut Card, pending: &mut Pending, now: Instant, not_ready: &mut NotReady) {
+        if pending.due > now || pending.status.is_some() {
+            return;
         }
-        if pending.status.is_none() {
-            let Request { operation, to, .. } = pending.request;
-            let outcome = match operation {
-                Operation::Send if not_ready.contains(&to) => Err(Refusal::NotReady(None)),
-                _ => self.attempt(card, pending),
-            };
-            pending.status = match outcome {
-                Ok(()) => Some(Status::OK),
-                Err(refusal) => self.refused(card, pending, refusal, now),
-            };
-            if matches!(outcome, Err(Refusal::NotReady(_))) && !not_ready.contains(&to) {
-                // Past this many peers, the others are only tried once each.
-                let _ = not_ready.try_push(to);
-            }
-            if pending.status.is_some() {
-                pending.due = now + pending.fate.hold_completion;
-            }
+        let Request { operation, to, .. } = pending.request;
+        let outcome = match operation {
+            Operation::Send if not_ready.contains(&to) => Err(Refusal::NotReady(None)),
+            _ => self.attempt(card, pending),
+        };
+        pending.status = match outcome {
+            Ok(()) => Some(Status::OK),
+            Err(refusal) => self.refused(card, pending, refusal, now),
+        };
+        if matches!(outcome, Err(Refusal::NotReady(_))) && !not_ready.contains(&to) {
+            // Past this many peers, each request is tried.
+            let _ = not_ready.try_push(to);
         }
-        let Some(status) = pending.status.filter(|_| pending.due <= now) else { return false };
+        if pending.status.is_some() {
+            pending.due = now + pending.fate.hold_completion;
+        }
+    }
+
+    /// Completes a request if that is due, and returns its status.
+    fn finish(&self, card: &mut Card, pending: &Pending, now: Instant) -> Option<Status> {
+        let status = pending.status.filter(|_| pending.due <= now)?;
         self.complete(&mut card.fabric.lock(self.context), pending, status);
-        true
+        Some(status)
     }
 
     /// Returns the request's final status, or sets the time of its next try.
@@ -253,63 +278,8 @@ impl SendQueue {
                 card.fabric.lock(self.context).tables.qps[qp_slot(self.number)].attributes.send_psn = packet.next_psn();
             }
         }
+        pending.acknowledgement_lost = pending.fate.after.is_some();
         pending.fate.after.map_or(Ok(()), |status| Err(status.into()))
-    }
-
-    /// Makes the sender's own checks.
-    fn packet<'a>(&self, context: &Locked, request: &'a Request, options: &Options) -> Result<Packet<'a>, Status> {
-        let tables = &*context.tables;
-        let qp = &tables.qps[qp_slot(self.number)];
-        if qp.state == State::Error {
-            return Err(Status::FLUSHED);
-        }
-        if request.defect != Status::OK {
-            return Err(request.defect);
-        }
-        let (path, to_qp) = if self.transport == Transport::Rc {
-            (qp.attributes.path, qp.attributes.peer_qp)
-        } else {
-            let ah = tables.ahs.get(request.to.ah as usize).filter(|ah| ah.users > 0 && ah.pd == qp.pd);
-            (ah.ok_or(Status::BAD_AH)?.path, request.to.qp)
-        };
-        let lengths = match (self.transport, request.operation.class()) {
-            (Transport::Ud, _) => 0..=MAX_DATAGRAM,
-            (Transport::Srd, Class::Send) => 0..=efa::MAX_MESSAGE,
-            (Transport::Srd, _) => 0..=efa::MAX_RDMA,
-            (Transport::Rc, Class::Atomic) => 8..=8,
-            (Transport::Rc, _) => 0..=ib::MAX_MESSAGE,
-        };
-        if !u32::try_from(request.length()).is_ok_and(|length| lengths.contains(&length)) {
-            return Err(Status::BAD_LENGTH);
-        }
-        let fetches = request.operation.fetches();
-        if fetches && self.transport == Transport::Rc && qp.attributes.max_reads_out == 0 {
-            return Err(Status::UNSUPPORTED);
-        }
-        let right = if fetches { access::LOCAL_WRITE } else { 0 };
-        let local = request.pieces.iter().map(|piece| tables.resolve(qp.pd, piece, right));
-        let mut local: Spans = local.collect::<Option<_>>().ok_or(Status::BAD_LOCAL_KEY)?;
-        if !request.inline.is_empty() {
-            local.push(Span::of(&request.inline));
-        }
-        // On InfiniBand a key with its top bit set stands for the queue pair's own.
-        let own_qkey = !context.is_efa() && request.to.qkey >> 31 != 0;
-        Ok(Packet {
-            request,
-            local,
-            sender: Sender { port: tables.port, path, qp: self.number },
-            transport: self.transport,
-            to_qp,
-            qkey: if own_qkey { qp.attributes.qkey } else { request.to.qkey },
-            psn: qp.attributes.send_psn,
-            mtu: qp.attributes.mtu,
-            unsolicited_writes: qp.unsolicited_writes,
-            placement: match request.operation {
-                _ if options.in_order => Placement::InOrder,
-                Operation::Write if options.scramble => Placement::Scrambled,
-                _ => Placement::Any,
-            },
-        })
     }
 
     fn complete(&self, context: &mut Locked, pending: &Pending, status: Status) {

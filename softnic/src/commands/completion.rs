@@ -3,13 +3,13 @@
 use std::os::fd::{AsRawFd, IntoRawFd};
 
 use rustix::io::Errno;
+use rustix::param::page_size;
 
 use super::resources::COMPLETION_VECTORS;
 use super::{Answer, Driver, Outcome, Written, require};
 use crate::abi::CreateCq;
 use crate::doorbell::Doorbell;
 use crate::efa::{self, capability};
-use crate::mapping::page_size;
 use crate::tables::{Armed, Cq, MAX_CQS, Subject};
 use crate::{hooks, ib};
 

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 
 use rustix::io::Errno;
+use rustix::param::page_size;
 
 use super::{Answer, Driver, Outcome, Written, require};
 use crate::abi::{Capacity, CreateQp, CreatedQp, QueriedQp};
 use crate::doorbell::Doorbell;
 use crate::efa::{self, capability};
-use crate::mapping::page_size;
 use crate::send::SendQueue;
 use crate::tables::{MAX_QPS, Qp, ReceiveQueue, Ring, Subject, Transport, qp_slot};
 use crate::work::{MAX_INLINE, MAX_PIECES, Piece};

@@ -3,11 +3,11 @@
 use std::os::fd::IntoRawFd;
 
 use rustix::io::Errno;
+use rustix::param::page_size;
 use softnic_setup::port::Link;
 
 use super::{Answer, Driver, Outcome, require};
 use crate::abi::{CreateAh, DeviceAttributes, ExtendedDeviceAttributes, PortAttributes, RegisterMr, access};
-use crate::mapping::page_size;
 use crate::tables::{Ah, KEY_INDEX_BITS, MAX_AHS, MAX_MRS, Mr};
 use crate::work::Span;
 use crate::{efa, fabric, ib, memory};

@@ -1,6 +1,6 @@
 //! Injected faults.
 
-use crate::launch::{fail, nested, under};
+use crate::launch::{fail, nested, run, under};
 use crate::verbs::*;
 
 /// Sends `count` messages, and returns each one's status and whether it arrived.
@@ -45,6 +45,33 @@ fn a_connection_breaks_before_or_after_delivery() {
         assert_eq!(outcomes(&a, &b, 1), [(IBV_WC_RETRY_EXC_ERR, true)]);
         let (a, b) = Node::pair(UD);
         assert_eq!(outcomes(&a, &b, 3), [FINE, (0, false), FINE]);
+    });
+}
+
+#[test]
+fn several_delivered_requests_can_lose_their_acknowledgements() {
+    under("--device ib --devices 2 --manual --fail after,at=2", || {
+        let (a, b) = Node::pair(RC);
+        for id in 1..=4 {
+            b.receive(id, &[b.piece(0, 8)]);
+            a.post(Work { id, ..a.work(IBV_WR_SEND, 8) });
+        }
+        assert_eq!(run(), 4);
+        assert_eq!(
+            [(); 4].map(|()| a.next().status),
+            [0, IBV_WC_RETRY_EXC_ERR, IBV_WC_WR_FLUSH_ERR, IBV_WC_WR_FLUSH_ERR]
+        );
+        assert_eq!([(); 4].map(|()| b.next().wr_id), [1, 2, 3, 4]);
+    });
+    under("--device ib --devices 2 --fail late,ms=3600000", || {
+        let (a, b) = Node::pair(RC);
+        for id in 1..=2 {
+            b.receive(id, &[b.piece(0, 8)]);
+            a.post(a.work(IBV_WR_SEND, 8));
+            assert!(b.next().wr_id == id && a.poll().is_none());
+        }
+        assert_eq!(fail("break"), 0);
+        assert_eq!([(); 2].map(|()| a.next().status), [IBV_WC_WR_FLUSH_ERR; 2]);
     });
 }
 

@@ -8,4 +8,5 @@ mod launcher;
 mod peer;
 mod process;
 mod strictness;
+mod traffic;
 mod verbs;
