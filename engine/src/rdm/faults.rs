@@ -72,9 +72,8 @@ impl Core {
         let error = Error::from_errno(errno as i32);
         match self.assemblies.remove(&(from, message_id)) {
             Some(Assembly::Inbound(id)) => self.fail_inbound(id, self.aborted_by(from, error)),
-            Some(Assembly::Unexpected(key)) => self.unexpected.abort(key, error),
-            None if self.lane(from).ordered || self.is_behind(from, message_id) => {}
-            None => drop(self.is_next(from, message_id, packet)),
+            None if !self.lane(from).ordered && !self.is_behind(from, message_id) => drop(self.is_next(from, message_id, packet)),
+            _ => self.unexpected.abort(from, message_id, error),
         }
     }
 

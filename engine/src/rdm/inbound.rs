@@ -123,7 +123,8 @@ impl Core {
     pub fn on_data(&mut self, from: PeerId, id: u32, send_id: Option<u32>, offset: u64, payload: &[u8]) {
         let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.peer == from && inbound.fault.is_none())
         else {
-            return log::debug!("a packet names receive {id:#x}, which is over");
+            log::debug!("a packet names receive {id:#x}, which is over");
+            return send_id.into_iter().for_each(|send_id| self.abort(from, Transfer::Send(send_id), Error::CANCELED));
         };
         if offset.saturating_add(payload.len() as u64) > inbound.len as u64 {
             return self.drop_packet(from, &"its data lies beyond the end of its transfer");

@@ -49,8 +49,11 @@ impl Unexpected {
         self.bytes > self.cap
     }
 
-    pub fn abort(&mut self, key: usize, error: Error) {
-        self.messages[key].aborted = Some(error);
+    /// Makes a held message fail the receive that takes it, unless all of its data is here.
+    pub fn abort(&mut self, peer: PeerId, id: u32, error: Error) {
+        if let Some((_, held)) = self.messages.iter_mut().find(|(_, held)| (held.peer, held.id) == (peer, id)) {
+            held.aborted = Some(error);
+        }
     }
 
     /// The first request of a held message.

@@ -1,7 +1,8 @@
 //! Long-CTS flow control (section 3.2): the receiver clears a window of data at a time.
 //! Messages, emulated writes and emulated reads share it.
 
-use wire::{Control, Header};
+use shim::Error;
+use wire::{Control, Header, Transfer};
 
 use crate::rdm::core::Core;
 use crate::rdm::inbound::Inbound;
@@ -45,7 +46,9 @@ impl Core {
     }
 
     pub fn on_clear_to_send(&mut self, from: PeerId, id: u32, receive_id: u32, window: u64) {
-        let Some(outbound) = self.outbound_of(from, id) else { return };
+        let Some(outbound) = self.outbound_of(from, id) else {
+ return self.abort(from, Transfer::Receive(receive_id), Error::CANCELED);
+};
         if outbound.stage != Stage::Paused {
             return self.drop_packet(from, &"it clears a send that is not waiting for that");
         }

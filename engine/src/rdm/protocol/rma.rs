@@ -69,7 +69,7 @@ impl Outbound {
             let is_last = offset + remote.len as usize == self.len;
             // CQ data tells the target that everything has landed, so it goes last.
             let data = self.cq_data().filter(|_| is_last).map(|data| data as u32);
-            if data.is_some() && self.tokens != 0 && !L::ORDERED {
+            if data.is_some() && self.tokens != 0 {
                 return Ok(false);
             }
             outlet.rdma(work, |link, post| match local {

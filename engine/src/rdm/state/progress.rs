@@ -1,6 +1,6 @@
 //! Polling the links, preparing to sleep, and closing.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::watch::TICK;
 use super::{LANES, State, on_lane};
@@ -79,14 +79,15 @@ impl<T: Transport> State<T> {
     pub fn close(&mut self) {
         let core = &mut self.core;
         (core.reporter, core.posted, core.shared, core.events) = (Reporter::default(), Default::default(), None, None);
-        let start = Instant::now();
+        let start = self.transport.now();
         while self.core.peers.iter().any(|(_, peer)| peer.lost.is_none() && (peer.tokens != 0 || peer.ready)) {
             self.progress_aside();
-            if start.elapsed() > LINGER {
+            let waited = self.transport.now() - start;
+            if waited > LINGER {
                 log::info!("closing with packets that a peer has not taken");
                 break;
             }
-            std::thread::sleep((start.elapsed() / 8).min(Duration::from_millis(1)));
+            std::thread::sleep((waited / 8).min(Duration::from_millis(1)));
         }
         if self.reports_statistics {
             let links = LANES.map(|lane| on_lane!(self, lane, |link| link.statistics())).concat();
