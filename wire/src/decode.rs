@@ -222,11 +222,15 @@ fn control(kind: u8, flags: u16, input: &mut Input<'_>) -> Result<(Control, u32)
                 kind::END_OF_READ => Control::EndOfRead { send_id: first, receive_id: second },
                 kind::READ_NACK => Control::ReadNack { send_id: first, receive_id: second },
                 kind::RECEIPT => Control::Receipt { send_id: first, message_id: second },
-                _ if flags & flag::ABORT_SEND != 0 => Control::Abort { transfer: Transfer::Send(first), errno: second },
-                _ if flags & flag::ABORT_MESSAGE != 0 => {
-                    Control::Abort { transfer: Transfer::Message(first), errno: second }
+                _ => {
+                    let transfer = match flags & !flag::CONNECTION_ID {
+                        flag::ABORT_SEND => Transfer::Send(first),
+                        flag::ABORT_MESSAGE => Transfer::Message(first),
+                        flag::ABORT_LOAN => Transfer::Loan(first),
+                        _ => Transfer::Receive(first),
+                    };
+                    Control::Abort { transfer, errno: second }
                 }
-                _ => Control::Abort { transfer: Transfer::Receive(first), errno: second },
             };
             Ok((control, connection))
         }

@@ -160,6 +160,7 @@ impl Control {
                 let (flags, id) = match transfer {
                     Transfer::Send(id) => (flag::ABORT_SEND, id),
                     Transfer::Message(id) => (flag::ABORT_MESSAGE, id),
+                    Transfer::Loan(id) => (flag::ABORT_LOAN, id),
                     Transfer::Receive(id) => (0, id),
                 };
                 out.short(kind::ABORT, flags, [id, errno], connection)

@@ -99,6 +99,8 @@ pub enum Transfer {
     Receive(u32),
     /// A message or atomic, by message id, that the recipient may not have seen yet.
     Message(u32),
+    /// A long-read write, by its sender's id, whose memory the recipient must no longer read.
+    Loan(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

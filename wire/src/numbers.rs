@@ -54,6 +54,7 @@ pub mod flag {
 
     pub const ABORT_SEND: u16 = 1 << 0;
     pub const ABORT_MESSAGE: u16 = 1 << 1;
+    pub const ABORT_LOAN: u16 = 1 << 2;
 }
 
 /// Table 1.5.

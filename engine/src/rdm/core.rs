@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use shim::{EventSink, Flags, Info};
-use wire::{Control, Header, Packet, Transfer};
+use wire::{Control, Header, Packet};
 
 use super::inbound::Inbound;
 use super::matching::{ByKind, PostedQueue, UNKNOWN_SOURCE};
@@ -205,10 +205,7 @@ impl Core {
                     self.on_delivered(from, send_id)
                 }
                 Control::ReadNack { send_id, .. } => self.on_read_nack(from, send_id),
-                Control::Abort { transfer: Transfer::Message(id), errno } => {
-                    self.on_message_abort(from, id, errno, bytes)
-                }
-                Control::Abort { transfer, errno } => self.on_abort(from, transfer, errno),
+                Control::Abort { transfer, errno } => self.on_abort(from, transfer, errno, bytes),
             },
         }
     }

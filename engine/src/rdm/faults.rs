@@ -6,7 +6,7 @@ use wire::{Control, Features, Transfer};
 use super::core::Core;
 use super::matching::{ANY_SOURCE, UNKNOWN_SOURCE};
 use super::outlet::Work;
-use super::peers::Lane;
+use super::peers::{Lane, Reply};
 use super::protocol::message::Assembly;
 use crate::{Address, PeerId};
 
@@ -49,31 +49,36 @@ impl Core {
         }
     }
 
+    /// `packet` is kept if it is about a message whose turn has not come.
     #[cold]
-    pub fn on_abort(&mut self, from: PeerId, transfer: Transfer, errno: u32) {
-        let fault = self.aborted_by(from, Error::from_errno(errno as i32));
-        match transfer {
+    pub fn on_abort(&mut self, from: PeerId, transfer: Transfer, errno: u32, packet: &[u8]) {
+        let error = Error::from_errno(errno as i32);
+        let inbound = match transfer {
             Transfer::Send(id) => {
                 let Some(outbound) = self.outbound_of(from, id) else { return };
                 (outbound.receive_id, outbound.message_id) = (None, None);
-                self.fail_outbound(id, fault);
+                return self.fail_outbound(id, self.aborted_by(from, error));
             }
-            Transfer::Receive(id) | Transfer::Message(id) => {
-                let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.peer == from) else { return };
-                inbound.send_id = None;
-                self.fail_inbound(id, fault);
+            Transfer::Receive(id) => Some(id),
+            Transfer::Loan(send_id) => {
+                let mut transfers = self.inbound.iter().filter(|(_, inbound)| inbound.peer == from);
+                transfers.find(|(_, inbound)| inbound.send_id == Some(send_id)).map(|(id, _)| id)
             }
-        }
-    }
-
-    /// The sender gave up on a message, which may have come in part, in full or not at all.
-    #[cold]
-    pub fn on_message_abort(&mut self, from: PeerId, message_id: u32, errno: u32, packet: &[u8]) {
-        let error = Error::from_errno(errno as i32);
-        match self.assemblies.remove(&(from, message_id)) {
-            Some(Assembly::Inbound(id)) => self.fail_inbound(id, self.aborted_by(from, error)),
-            None if !self.lane(from).ordered && !self.is_behind(from, message_id) => drop(self.is_next(from, message_id, packet)),
-            _ => self.unexpected.abort(from, message_id, error),
+            // It may have come in part, in full or not at all.
+            Transfer::Message(id) => match self.assemblies.remove(&(from, id)) {
+                Some(Assembly::Inbound(inbound)) => Some(inbound),
+                None if !self.lane(from).ordered && !self.is_behind(from, id) => {
+                    self.is_next(from, id, packet);
+                    return;
+                }
+                _ => return self.unexpected.abort(from, id, error),
+            },
+        };
+        if let Some(id) = inbound
+            && let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.peer == from)
+        {
+            inbound.send_id = None;
+            self.fail_inbound(id, self.aborted_by(from, error));
         }
     }
 
@@ -87,9 +92,12 @@ impl Core {
                     self.abort(id, Transfer::Message(message_id), error);
                 }
             }
-            Work::Outbound(outbound) => self.fail_outbound(outbound, self.fault(id, fault)),
+            Work::Outbound(outbound) => {
+                self.withdraw_loan(outbound, fault.error);
+                self.fail_outbound(outbound, self.fault(id, fault));
+            }
             Work::Inbound(inbound) => self.fail_inbound(inbound, self.fault(id, fault)),
-            Work::Reply | Work::Unwatched => self.lose(id, fault),
+            Work::Reply | Work::Withdrawal(_) | Work::Unwatched => self.lose(id, fault),
             Work::Courtesy => {
                 log::debug!("a handshake or probe failed: {}", self.fault(id, fault).text);
                 // Its next packet draws another handshake, and a second does no harm.
@@ -112,11 +120,17 @@ impl Core {
         self.departed.push(id);
         let peer = &mut self.peers[id];
         peer.lost = Some(Box::new(fault.clone()));
-        (peer.requests, peer.replies, peer.aborts) = Default::default();
+        let unsent = std::mem::take(&mut peer.replies);
+        (peer.requests, peer.aborts) = Default::default();
         if std::mem::take(&mut peer.stashed) != 0 {
             self.stash.forget(id);
         }
         self.refresh(id);
+        for reply in unsent {
+            if let Reply::Withdrawal { outbound, .. } = reply {
+                self.on_work_done(Work::Withdrawal(outbound));
+            }
+        }
         if self.peers[id].references == 0 {
             return;
         }

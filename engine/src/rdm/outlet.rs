@@ -43,6 +43,8 @@ pub enum Work {
     },
     Outbound(u32),
     Inbound(u32),
+    /// See [`super::peers::Reply::Withdrawal`].
+    Withdrawal(u32),
     /// A reply that the peer is waiting for.
     Reply,
     /// A handshake or a probe, which may well find the peer gone.
@@ -56,7 +58,8 @@ const UNWATCHED: u32 = 0;
 const OUTBOUND: u32 = 1;
 const INBOUND: u32 = 2;
 const REPLY: u32 = 3;
-const COURTESY: u32 = 4;
+const WITHDRAWAL: u32 = 4;
+const COURTESY: u32 = 5;
 
 impl From<Work> for Token {
     #[inline(always)]
@@ -68,6 +71,7 @@ impl From<Work> for Token {
             Work::Outbound(id) => Self { word: 0, kind: OUTBOUND, id },
             Work::Inbound(id) => Self { word: 0, kind: INBOUND, id },
             Work::Unwatched => Self { word: 0, kind: UNWATCHED, id: 0 },
+            Work::Withdrawal(id) => Self { word: 0, kind: WITHDRAWAL, id },
             Work::Reply => Self { word: 0, kind: REPLY, id: 0 },
             Work::Courtesy => Self { word: 0, kind: COURTESY, id: 0 },
         }
@@ -87,6 +91,7 @@ impl From<Token> for Work {
         match kind {
             OUTBOUND => Self::Outbound(id),
             INBOUND => Self::Inbound(id),
+            WITHDRAWAL => Self::Withdrawal(id),
             REPLY => Self::Reply,
             UNWATCHED => Self::Unwatched,
             _ => Self::Courtesy,
@@ -98,7 +103,7 @@ impl Token {
     /// A link must retry this for as long as the peer lives, even under `FI_RM_DISABLED`, because no
     /// application could post it again.
     pub fn is_reply(self) -> bool {
-        matches!(self.into(), Work::Inbound(_) | Work::Reply | Work::Courtesy)
+        matches!(self.into(), Work::Inbound(_) | Work::Withdrawal(_) | Work::Reply | Work::Courtesy)
     }
 }
 

@@ -41,7 +41,15 @@ bitflags::bitflags! {
 /// Work that a peer's own packets called for. It never waits behind the application's requests.
 pub enum Reply {
     Control(Control),
-    AtomicResult { receive_id: u32, values: Vec<u8> },
+    /// An abort that takes back lent memory. Its operation counts it as a token from the start.
+    Withdrawal {
+        abort: Control,
+        outbound: u32,
+    },
+    AtomicResult {
+        receive_id: u32,
+        values: Vec<u8>,
+    },
     Outbound(u32),
     Inbound(u32),
 }

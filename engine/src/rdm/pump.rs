@@ -66,6 +66,12 @@ impl Core {
                 let work = if matches!(control, Control::Handshake(_)) { Work::Courtesy } else { Work::Reply };
                 outlet!(self, link, id, true).any_packet(&Header::Control(control), Bytes::NONE, 0, work)
             }
+            Reply::Withdrawal { abort, outbound } => outlet!(self, link, id, true).any_packet(
+                &Header::Control(abort),
+                Bytes::NONE,
+                0,
+                Work::Withdrawal(outbound),
+            ),
             Reply::AtomicResult { receive_id, ref values } => {
                 let header = Header::AtomicResponse { receive_id };
                 outlet!(self, link, id, true).any_packet(&header, Bytes::Own(values), values.len(), Work::Reply)
@@ -145,7 +151,7 @@ impl Core {
     #[inline(never)]
     pub fn on_work_done(&mut self, work: Work) {
         match work {
-            Work::Outbound(id) => {
+            Work::Outbound(id) | Work::Withdrawal(id) => {
                 let Some(outbound) = self.outbound.get(id) else { return };
                 outbound.tokens -= 1;
                 if outbound.tokens == 0 && outbound.stage == Stage::Native && outbound.fault.is_none() {

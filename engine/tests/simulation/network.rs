@@ -72,7 +72,17 @@ impl Shared {
     pub fn new(seed: u64, conditions: Conditions, nodes: usize) -> Self {
         let (in_flight, ports, registrations) = Default::default();
         let (random, now, dead) = (fastrand::Rng::with_seed(seed), Instant::now(), vec![false; nodes]);
-        Self(Arc::new(Mutex::new(Network { random, conditions, now, haste: Duration::ZERO, dead, posts: 0, in_flight, ports, registrations })))
+        Self(Arc::new(Mutex::new(Network {
+            random,
+            conditions,
+            now,
+            haste: Duration::ZERO,
+            dead,
+            posts: 0,
+            in_flight,
+            ports,
+            registrations,
+        })))
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Network> {

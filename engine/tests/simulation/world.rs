@@ -119,7 +119,8 @@ impl World {
                 let is_idle = self.network.lock().is_idle();
                 let posts = self.network.lock().posts;
                 let reports: usize = (0..NODES).map(|node| self.read_cq(node, 64)).sum();
-                quiet_rounds = if is_idle && reports == 0 && posts == self.network.lock().posts { quiet_rounds + 1 } else { 0 };
+                quiet_rounds =
+                    if is_idle && reports == 0 && posts == self.network.lock().posts { quiet_rounds + 1 } else { 0 };
             }
         }
     }
@@ -193,7 +194,10 @@ impl World {
         };
         match (posted, &kind) {
             (Err(error), _) => {
-                return assert!(error == Error::AGAIN || self.is_dead(peer) || self.conditions.garbling != 0, "{error}");
+                return assert!(
+                    error == Error::AGAIN || self.is_dead(peer) || self.conditions.garbling != 0,
+                    "{error}"
+                );
             }
             (Ok(()), &Kind::Send { tag }) => self.owed.push((peer, node, tag)),
             (Ok(()), _) => {}

@@ -47,8 +47,8 @@ impl Core {
 
     pub fn on_clear_to_send(&mut self, from: PeerId, id: u32, receive_id: u32, window: u64) {
         let Some(outbound) = self.outbound_of(from, id) else {
- return self.abort(from, Transfer::Receive(receive_id), Error::CANCELED);
-};
+            return self.abort(from, Transfer::Receive(receive_id), Error::CANCELED);
+        };
         if outbound.stage != Stage::Paused {
             return self.drop_packet(from, &"it clears a send that is not waiting for that");
         }

@@ -1,7 +1,7 @@
 //! Long read (sections 4.1, 4.5 and 4.7): the receiver reads the sender's buffer, or refuses to.
 
 use shim::{Error, Fault};
-use wire::{Control, Span};
+use wire::{Control, Features, Span, Transfer};
 
 use super::message::Assembly;
 use super::rdma::spans_len;
@@ -94,6 +94,24 @@ impl Core {
                 self.control(peer, Control::ReadNack { send_id, receive_id: id });
             }
             _ => {}
+        }
+    }
+
+    /// A request that the link failed may have arrived all the same. The application must not get its
+    /// buffer back, and change it, until the peer has been told to stop reading.
+    #[cold]
+    pub fn withdraw_loan(&mut self, id: u32, error: Error) {
+        let Some(outbound) =
+            self.outbound.get(id).filter(|outbound| outbound.stage == Stage::Lent && outbound.fault.is_none())
+        else {
+            return;
+        };
+        let peer = outbound.peer;
+        if self.peers[peer].features.is_some_and(|features| features.contains(Features::OXFAB)) {
+            let transfer = outbound.message_id.take().map_or(Transfer::Loan(id), Transfer::Message);
+            outbound.tokens += 1;
+            let abort = Control::Abort { transfer, errno: error.errno() as u32 };
+            self.reply(peer, Reply::Withdrawal { abort, outbound: id });
         }
     }
 
