@@ -93,6 +93,7 @@ pub struct Limits {
     /// The same for emulated writes.
     pub long_read_write: usize,
     /// Registered payloads from this size up are attached rather than copied. `usize::MAX`: never.
+    /// Without a card they need no registration, and the link copies them before `send` returns.
     pub attach: usize,
     /// The largest RDMA read or write.
     pub rdma: usize,

@@ -4,6 +4,7 @@
 
 mod address;
 mod bell;
+mod bulk;
 mod connections;
 mod descriptor;
 mod idle;

@@ -16,7 +16,7 @@ use crate::loan::Loans;
 use crate::memory::Mapping;
 use crate::neighbour::{Neighbour, Roster};
 use crate::primitive::CHUNK;
-use crate::ring::{Budget, Item, Refusal, Sent, Shared, Writer};
+use crate::ring::{Budget, Item, Refusal, SLACK, Sent, Shared, Writer};
 use crate::socket::Kind;
 
 /// The most items that one `poll` takes from one ring.
@@ -37,6 +37,8 @@ pub struct ShmLink {
     pub(crate) watched: Roster,
     /// Where in `watched` the next `poll` starts, so that all get their turn.
     next_watched: usize,
+    /// The neighbour and the length, until an idle `poll` has prepared for another.
+    last_long_send: Option<(usize, usize)>,
     /// One of `gone`, `held` and `transferring` may have members.
     pub(crate) has_chores: bool,
     pub(crate) gone: Vec<usize>,
@@ -71,6 +73,7 @@ impl ShmLink {
                 routes: Vec::new(),
                 watched: Roster::default(),
                 next_watched: 0,
+                last_long_send: None,
                 has_chores: false,
                 gone: Vec::new(),
                 held: Roster::default(),
@@ -136,6 +139,38 @@ impl ShmLink {
     fn make_room(&mut self, number: usize, len: usize) -> Result<&mut Writer<Mapping<Shared>>, Busy> {
         self.with_writer(number, |writer, budget| writer.reserve(len, budget))?;
         self.neighbours[number].writer.as_mut().ok_or(Busy)
+    }
+
+    #[inline(always)]
+    fn send_long(
+        &mut self,
+        number: usize,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+        payload: Buffer,
+    ) -> Result<(), Busy> {
+        // SAFETY: an attached segment is valid until the send is over.
+        let payload = unsafe { crate::bulk::bytes(payload) };
+        let room = len + payload.len() + SLACK;
+        let writer = match self.neighbours.get_mut(number) {
+            Some(Neighbour { writer: Some(writer), .. }) if writer.has_room(room) => writer,
+            _ => self.make_room(number, room)?,
+        };
+        if writer.send_with(len, fill, payload) == Sent::RingBell {
+            self.ring_bell(number);
+        }
+        self.last_long_send = Some((number, room));
+        Ok(())
+    }
+
+    /// The next message is often as long as the last, and the time before it is free.
+    #[inline(never)]
+    fn prepare_next_send(&mut self) {
+        if let Some((number, len)) = self.last_long_send.take()
+            && let Some(Neighbour { writer: Some(writer), .. }) = self.neighbours.get_mut(number)
+        {
+            writer.prepare(len, &mut self.budget);
+        }
     }
 
     #[cold]
@@ -270,14 +305,14 @@ impl Link for ShmLink {
 
     fn limits(&self) -> Limits {
         Limits {
-            packet: CHUNK / 2,
-            eager: 8 << 10,
-            segment: (8 << 10) - 64,
+            packet: CHUNK / 2 - SLACK,
+            eager: 32 << 10,
+            segment: 32 << 10,
             medium: 64 << 10,
             window: 256 << 10,
             long_read: (64 << 10) + 1,
             long_read_write: (64 << 10) + 1,
-            attach: usize::MAX,
+            attach: 256,
             rdma: 1 << 40,
             reads: true,
             writes: false,
@@ -314,8 +349,10 @@ impl Link for ShmLink {
         fill: impl FnOnce(&mut [u8]),
         attached: Option<Segment>,
     ) -> Result<(), Busy> {
-        debug_assert!(attached.is_none());
         let number = self.route(post.peer);
+        if let Some(payload) = attached {
+            return self.send_long(number, len, fill, payload.buffer);
+        }
         let writer = match self.neighbours.get_mut(number) {
             Some(Neighbour { writer: Some(writer), .. }) if writer.has_room(len) => writer,
             _ => self.make_room(number, len)?,
@@ -374,6 +411,9 @@ impl Link for ShmLink {
                     break;
                 }
             }
+        }
+        if is_idle && self.last_long_send.is_some() {
+            self.prepare_next_send();
         }
         if self.schedule.is_due(is_idle) && self.keep_house() && !events.is_satisfied() {
             self.poll_again(events);

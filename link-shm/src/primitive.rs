@@ -5,14 +5,16 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rustix::mm::{Advice, madvise};
 
+pub use crate::bulk::copy;
+
 /// The slots that a ring has room for. A power of two.
 pub const SLOTS: usize = 1024;
 /// The slots in use at first: those that share a page with the header.
 pub const FIRST_SLOTS: usize = 60;
 pub const SLOT_STEP: usize = 64;
 /// Bodies too long for a slot go in chunks, which are reused whole.
-pub const CHUNK: usize = 32 << 10;
-pub const CHUNKS: usize = 16;
+pub const CHUNK: usize = 68 << 10;
+pub const CHUNKS: usize = 8;
 pub const PAGE: usize = 4096;
 
 /// Shared bytes, which the ring hands to one side at a time.
@@ -43,6 +45,15 @@ impl<const N: usize> Bytes<N> {
     pub unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
         // SAFETY: `at` checks the bounds, and the caller holds the range.
         fill(unsafe { std::slice::from_raw_parts_mut(self.at(offset, len), len) })
+    }
+
+    /// Takes the range's lines from other caches, so that writing it later is quick. It spoils them.
+    ///
+    /// # Safety
+    /// As for `write`.
+    pub unsafe fn claim(&self, offset: usize, len: usize) {
+        // SAFETY: `at` checks the bounds, and the caller holds the range.
+        unsafe { crate::bulk::zero(self.at(offset, len), len) };
     }
 
     /// Allocates the pages under the range, and spoils its contents.

@@ -10,11 +10,13 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use crate::primitive::{AtomicU32, AtomicU64, Bytes, CHUNK, CHUNKS, FIRST_SLOTS, PAGE, SLOT_STEP, SLOTS, fence};
+use crate::primitive::{AtomicU32, AtomicU64, Bytes, CHUNK, CHUNKS, FIRST_SLOTS, PAGE, SLOT_STEP, SLOTS, copy, fence};
 
 /// The longest packet that travels in its slot.
 pub const INLINE: usize = 60;
 const LINE: usize = 64;
+/// The room that a payload may skip.
+pub const SLACK: usize = LINE;
 const BODIES: usize = CHUNK * CHUNKS;
 
 // A stamp holds the packet's number in its upper half, then these flags, then an inline length.
@@ -166,17 +168,23 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         self.publish(len as u32)
     }
 
+    /// Sends the `len` bytes that `fill` writes, then `payload`. They need `SLACK` more room.
+    #[inline(always)]
+    pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), payload: &[u8]) -> Sent {
+        debug_assert!(self.has_room(len + payload.len() + SLACK));
+        self.write_payload(len, fill, payload);
+        self.publish(IN_CHUNK)
+    }
+
     /// Notes pass even while the reader holds packets back.
-    pub fn send_note(
-        &mut self,
-        note: Note,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        budget: &mut Budget,
-    ) -> Result<Sent, Refusal> {
+    pub fn send_note(&mut self, note: Note, payload: &[u8], budget: &mut Budget) -> Result<Sent, Refusal> {
         self.reserve_slot(budget)?;
-        self.reserve_body(len, budget)?;
-        self.write_body(len, fill);
+        if payload.is_empty() {
+            self.write_body(0, |_| ());
+        } else {
+            self.reserve_body(payload.len() + SLACK, budget)?;
+            self.write_payload(0, |_| (), payload);
+        }
         let fill_note = |bytes: &mut [u8]| {
             for (bytes, word) in bytes.chunks_exact_mut(8).zip(note) {
                 bytes.copy_from_slice(&word.to_ne_bytes());
@@ -189,6 +197,28 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             self.limit = self.sent;
         }
         Ok(sent)
+    }
+
+    /// Uses idle time to make the next packet quick to write, if it is about `len` bytes long.
+    pub fn prepare(&mut self, len: usize, budget: &mut Budget) {
+        if self.reserve_body(len, budget).is_ok() {
+            // SAFETY: the reader has released the current chunk.
+            unsafe { self.memory.bodies.0.claim(self.room.start, len) };
+        }
+    }
+
+    #[inline(always)]
+    fn write_payload(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), payload: &[u8]) {
+        // AMD's processors copy several times slower to a place that is less than a line further
+        // into its page than the source is.
+        if (1..LINE).contains(&((self.room.start + len).wrapping_sub(payload.as_ptr() as usize) % PAGE)) {
+            self.room.start += SLACK;
+        }
+        self.write_body(len + payload.len(), |body| {
+            let (header, rest) = body.split_at_mut(len);
+            copy(payload, rest);
+            fill(header);
+        });
     }
 
     #[inline(always)]

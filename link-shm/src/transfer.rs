@@ -23,8 +23,8 @@ const PIECE: u64 = 1;
 const SHORTEN: u64 = 2;
 const REFUSE: u64 = 3;
 
-const PIECE_LEN: usize = 16 << 10;
-const PIECES_AT_ONCE: usize = 32;
+const PIECE_LEN: usize = 32 << 10;
+const PIECES_AT_ONCE: usize = 16;
 /// How long a reader waits for a piece before it copies alone.
 const PATIENCE: Duration = Duration::from_micros(4);
 /// A lone reader's steps double, so that a lender who was merely late finds work left.
@@ -155,9 +155,9 @@ impl Transfers {
 impl ShmLink {
     /// Returns whether there was room.
     fn send_note(&mut self, number: usize, note: Note, body: Buffer) -> bool {
-        // SAFETY: the caller holds the loan of `body`, and `space` has the same length.
-        let fill = |space: &mut [u8]| unsafe { body.as_ptr().copy_to_nonoverlapping(space.as_mut_ptr(), space.len()) };
-        let sent = self.with_writer(number, |writer, budget| writer.send_note(note, body.len(), fill, budget));
+        // SAFETY: the caller holds the loan of `body`.
+        let body = unsafe { crate::bulk::bytes(body) };
+        let sent = self.with_writer(number, |writer, budget| writer.send_note(note, body, budget));
         if sent == Ok(Sent::RingBell) {
             self.ring_bell(number);
         }

@@ -56,9 +56,14 @@ mod primitive {
             unsafe { self.write(0, N, |bytes| bytes.fill(0)) };
         }
 
-        pub fn will_read(&self, _offset: usize, _len: usize) {}
+        pub unsafe fn claim(&self, offset: usize, len: usize) {
+            // SAFETY: this version is safe.
+            unsafe { self.write(offset, len, |bytes| bytes.fill(0)) };
+        }
+    }
 
-        pub fn will_write(&self, _offset: usize, _len: usize) {}
+    pub fn copy(from: &[u8], to: &mut [u8]) {
+        to.copy_from_slice(from);
     }
 }
 
@@ -95,7 +100,9 @@ fn send(writer: &mut Writer<Rc<Shared>>, budget: &mut Budget, len: usize, byte: 
     while !writer.has_room(len) && writer.reserve(len, budget).is_err() {
         yield_now();
     }
-    writer.send(len, |bytes| bytes.fill(byte))
+    let sent = writer.send(len, |bytes| bytes.fill(byte));
+    writer.prepare(len, budget);
+    sent
 }
 
 fn receive(reader: &mut Reader<Rc<Shared>>, len: usize, byte: u8) {
@@ -141,11 +148,11 @@ fn chunks_are_freed_only_after_their_last_note_is_read() {
         let (mut writer, mut reader) = new_ring();
         let sender = spawn(move || {
             let budget = &mut Budget(0);
-            let _ = writer.send_note([1; 5], 100, |bytes| bytes.fill(1), budget).unwrap();
+            let _ = writer.send_note([1; 5], &[1; 50], budget).unwrap();
             writer.shrink(budget);
             let _ = send(&mut writer, budget, 100, 2);
         });
-        receive(&mut reader, 100, 1);
+        receive(&mut reader, 50, 1);
         receive(&mut reader, 100, 2);
         sender.join().unwrap();
     });

@@ -138,10 +138,24 @@ impl<'a> Bytes<'a> {
     #[inline(always)]
     pub fn registered(self, offset: usize, len: usize) -> Option<Segment> {
         let Self::Lent(buffers) = self else { return None };
-        let (index, offset) = memory::locate(buffers.iter().map(Buffer::len), offset)?;
-        let buffer = buffers[index].part(offset, len);
-        (buffer.len() == len).then_some(Segment { buffer, key: Region::of(&buffer)?.keys().local })
+        let buffer = one_piece(buffers, offset, len)?;
+        Some(Segment { buffer, key: Region::of(&buffer)?.keys().local })
     }
+
+    /// The range as memory that a link without a card can copy, if it lies in one buffer of the host's.
+    #[inline(always)]
+    fn plain(self, offset: usize, len: usize) -> Option<Segment> {
+        let (Self::Lent(buffers) | Self::Fleeting(buffers)) = self else { return None };
+        one_piece(buffers, offset, len)
+            .filter(|buffer| !copy::is_on_device(buffer))
+            .map(|buffer| Segment { buffer, key: 0 })
+    }
+}
+
+#[inline(always)]
+fn one_piece(buffers: &[Buffer], offset: usize, len: usize) -> Option<Buffer> {
+    let (index, offset) = memory::locate(buffers.iter().map(Buffer::len), offset)?;
+    Some(buffers[index].part(offset, len)).filter(|buffer| buffer.len() == len)
 }
 
 /// A link, facing one peer.
@@ -167,7 +181,11 @@ impl<L: Link> Outlet<'_, L> {
         work: Work,
     ) -> Result<(), Busy> {
         let identity = self.identity;
-        let attached = if L::CARD && len >= self.attach { bytes.registered(offset, len) } else { None };
+        let attached = match (len >= self.attach, L::CARD) {
+            (false, _) => None,
+            (true, true) => bytes.registered(offset, len),
+            (true, false) => bytes.plain(offset, len),
+        };
         let copied = if attached.is_some() { 0 } else { len };
         self.link.send(
             self.post(work),
