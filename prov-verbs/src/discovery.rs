@@ -24,7 +24,9 @@ pub struct Rail {
 /// Every active port that the settings admit. If there is none, the log says why.
 pub fn rails() -> Vec<Rail> {
     let mut reasons = Vec::new();
-    let devices = Device::list().inspect_err(|error| reasons.push(error.to_string())).unwrap_or_default();
+    let mut devices = Device::list().inspect_err(|error| reasons.push(error.to_string())).unwrap_or_default();
+    // Programs take the first entry, so like hosts must agree on it. libibverbs promises no order.
+    devices.sort_by_key(|device| (device.name().len(), device.name().to_owned()));
     let mut rails = Vec::new();
     for rail in devices.iter().flat_map(offered) {
         match rail {

@@ -6,7 +6,7 @@ mod endpoint;
 mod greeting;
 mod listener;
 mod offers;
-mod resolve;
+pub mod resolve;
 mod switchboard;
 
 pub use domain::open_domain;

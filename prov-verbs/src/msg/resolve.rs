@@ -45,6 +45,11 @@ pub fn places<'a>(rails: &'a [Rail], query: &Query<'_>) -> Outcome<Vec<Place<'a>
     }
 }
 
+/// The port that rdma_cm binds `address` to, which for an IPoIB address no GID shows.
+pub fn port_holding<'a>(rails: &'a [Rail], address: &SocketAddress) -> Option<&'a Rail> {
+    Ports { rails, channel: Channel::new().ok()? }.holding(address).ok()
+}
+
 fn is_loopback(address: &SocketAddress) -> bool {
     address.ip().is_some_and(|address| address.ip().is_loopback())
 }
@@ -64,7 +69,7 @@ fn addresses(query: &Query<'_>, format: u32) -> Outcome<(Option<SocketAddress>, 
     Ok(if query.names_source { (named, destination) } else { (source, named) })
 }
 
-fn look_up(query: &Query<'_>, format: u32) -> Outcome<SocketAddress> {
+pub fn look_up(query: &Query<'_>, format: u32) -> Outcome<SocketAddress> {
     let service = query.service.unwrap_or("0");
     let port: u16 = service.trim().parse().map_err(|_| format!("the service {service:?} is no port number"))?;
     let Some(node) = query.node else {

@@ -15,7 +15,7 @@ use std::time::Duration;
 use engine::{Adapter, Address, DomainState, Pin, RdmEndpoint};
 use once_cell::sync::OnceCell;
 use rdma::Gid;
-use shim::{EndpointHandle, Error, Info, MemoryRequest, Result};
+use shim::{EndpointHandle, Error, Info, MemoryRequest, Query, Result};
 
 use crate::{discovery, settings};
 use address::{ADDRESS_LEN, EndpointAddress, Name};
@@ -93,7 +93,8 @@ impl Adapter for RdmAdapter {
     }
 
     fn resolve_address(&self, node: &str, service: &str) -> Result<Address> {
-        let found = service::socket_address(node, Some(service), false).ok_or(Error::ADDRESS_NOT_AVAILABLE);
+        let query = Query { node: Some(node), service: Some(service), ..Query::default() };
+        let found = offers::service_in(&query).ok_or(Error::ADDRESS_NOT_AVAILABLE);
         self.admit(Name::Service(found.inspect_err(|_| log::warn!("{node:?} and {service:?} name no host and port"))?))
     }
 

@@ -1,6 +1,6 @@
 //! The native RDM entries of `fi_getinfo`.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use fabric_sys as sys;
 use rdma::cm::SocketAddress;
@@ -9,6 +9,7 @@ use shim::{Info, Offer, Query};
 use super::address::{Door, EndpointAddress, Name};
 use super::{cards, service};
 use crate::discovery::Rail;
+use crate::msg::resolve;
 use crate::settings;
 
 /// Both the address format and the protocol are ours alone.
@@ -33,6 +34,11 @@ pub fn offers(rails: &[Rail], query: &Query<'_>) -> Vec<Offer> {
     // iWARP has neither datagrams nor connections without rdma_cm.
     let capable = || rails.iter().filter(|rail| !rail.is_iwarp());
     let mut chosen: Vec<_> = capable().filter_map(|rail| at(rail, source.or(implied)?)).collect();
+    if let (true, Some(Name::Service(own))) = (chosen.is_empty(), source.or(implied))
+        && !own.ip().is_loopback()
+    {
+        chosen.extend(resolve::port_holding(rails, &own.into()).filter(|rail| !rail.is_iwarp()).cloned());
+    }
     if chosen.is_empty() && !matches!(source, Some(Name::Endpoint(_))) {
         // An address on another network serves only to find the endpoint.
         chosen.extend(capable().cloned());
@@ -56,10 +62,7 @@ fn names(query: &Query<'_>) -> Option<(Option<Name>, Option<Name>)> {
     };
     let named = match (query.node, query.service) {
         (None, None) => None,
-        (node, service) => {
-            let default = if query.names_source { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.to_string();
-            Some(Name::Service(service::socket_address(node.unwrap_or(&default), service, query.numeric_host)?))
-        }
+        _ => Some(Name::Service(service_in(query)?)),
     };
     let (source, destination) = match (named, query.names_source) {
         (Some(_), true) => (named, hinted(|hints| &hints.destination)?),
@@ -68,6 +71,11 @@ fn names(query: &Query<'_>) -> Option<(Option<Name>, Option<Name>)> {
     };
     let is_foreign = matches!(source, Some(Name::Service(service)) if !service::is_local(service));
     (!is_foreign).then_some((source, destination))
+}
+
+/// What the query's node and service say.
+pub fn service_in(query: &Query<'_>) -> Option<SocketAddr> {
+    resolve::look_up(query, sys::FI_FORMAT_UNSPEC).inspect_err(|why| log::info!("{why}")).ok()?.ip()
 }
 
 /// The UDP address at which an endpoint opened with `info` is to be found.

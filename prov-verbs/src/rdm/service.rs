@@ -4,7 +4,7 @@
 //! as long as the answer, so a forged one gains nothing.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -18,15 +18,6 @@ const HEAD_LEN: usize = 16;
 const MESSAGE_LEN: usize = HEAD_LEN + ADDRESS_LEN;
 const REPEAT: Duration = Duration::from_millis(50);
 const ANSWERS_AT_ONCE: usize = 64;
-
-/// What `fi_getinfo`'s node and service say. IPv4 comes first, as it does among GIDs.
-pub fn socket_address(node: &str, service: Option<&str>, numeric: bool) -> Option<SocketAddr> {
-    let port = service.map_or(Some(0), |service| service.trim().parse().ok())?;
-    if numeric {
-        return Some((node.parse::<IpAddr>().ok()?, port).into());
-    }
-    (node, port).to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)
-}
 
 /// The address of this host that the kernel would send from. Nothing is sent.
 pub fn source_for(destination: SocketAddr) -> Option<IpAddr> {
