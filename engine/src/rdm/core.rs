@@ -58,6 +58,7 @@ pub struct Config {
 /// What the protocols need to know of a link, without its type.
 #[derive(Default)]
 pub struct LaneState {
+    pub is_open: bool,
     pub limits: Limits,
     pub ordered: bool,
     pub card: bool,
@@ -75,7 +76,7 @@ impl LaneState {
         limits.segment = limits.segment.clamp(1, payload);
         // Upstream answers an emulated read with a whole packet, whatever the window.
         limits.window = limits.window.max(limits.packet);
-        Self { limits, ordered: L::ORDERED, card: L::CARD, datagram: L::DATAGRAM, ..Self::default() }
+        Self { is_open: true, limits, ordered: L::ORDERED, card: L::CARD, datagram: L::DATAGRAM, ..Self::default() }
     }
 }
 

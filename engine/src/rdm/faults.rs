@@ -155,6 +155,14 @@ impl Core {
         for id in self.peers.iter().filter(|(_, peer)| peer.lane == lane).map(|(id, _)| id).collect::<Vec<_>>() {
             self.lose(id, fault.clone());
         }
+        // With no link left, no message can come for any receive.
+        if self.lanes.iter().all(|lane| !lane.is_open || lane.broken.is_some()) {
+            for tagged in [false, true] {
+                for posted in self.posted[usize::from(tagged)].withdraw_all(|_| true) {
+                    self.fail_posted(tagged, posted, fault.clone());
+                }
+            }
+        }
         if let Some(events) = &self.events {
             events.error(fault, &[]);
         }
