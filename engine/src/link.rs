@@ -113,6 +113,15 @@ pub trait Events {
     fn identify(&mut self, address: &Address) -> PeerId;
     /// `bytes` need only last for the call.
     fn packet(&mut self, from: PeerId, bytes: &[u8]);
+    /// As `packet`, for a `DATAGRAM` link. Gives false, and takes nothing, if the packet names
+    /// another connection id than `from`'s.
+    fn packet_unless_foreign(&mut self, from: PeerId, connection_id: u32, bytes: &[u8]) -> bool {
+        let is_foreign = wire::sender(bytes).is_some_and(|sender| sender.connection_id != connection_id);
+        if !is_foreign {
+            self.packet(from, bytes);
+        }
+        !is_foreign
+    }
     /// An RDMA write with data has landed here.
     fn written(&mut self, from: Option<PeerId>, data: u64, len: usize);
     fn done(&mut self, peer: PeerId, token: Token);

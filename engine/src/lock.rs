@@ -1,8 +1,12 @@
 //! A mutex that costs nothing when the application has promised to serialise its calls.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::thread::futex;
 
 /// Whether a domain's objects can be called from two threads at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,38 +33,72 @@ impl Threading {
 ///
 /// The order is: a CQ's or counter's sources, a shared receive context's members, an endpoint, then
 /// any one of the rest.
+///
+/// It is a bare futex, since the standard guard's poisoning costs even the calls that skip it.
 pub struct Lock<T> {
     threading: Threading,
-    mutex: Mutex<()>,
+    state: AtomicU32,
     value: UnsafeCell<T>,
 }
 
-// SAFETY: either the mutex or the application's promise keeps threads apart.
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const HELD_WITH_SLEEPERS: u32 = 2;
+
+/// Most holds are shorter than a system call.
+const SPINS: usize = 100;
+
+// SAFETY: either the futex or the application's promise keeps threads apart.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
     pub fn new(threading: Threading, value: T) -> Self {
-        Self { threading, mutex: Mutex::new(()), value: UnsafeCell::new(value) }
+        Self { threading, state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        let held = if self.threading.concurrent { Some(acquire(&self.mutex)) } else { None };
-        // SAFETY: no other thread is here, by the mutex or the promise, and no thread locks twice.
-        Guard { value: unsafe { &mut *self.value.get() }, _held: held }
+        if self.threading.concurrent && !try_acquire(&self.state) {
+            wait_to_acquire(&self.state);
+        }
+        Guard(self, PhantomData)
     }
 }
 
-pub struct Guard<'a, T> {
-    value: &'a mut T,
-    _held: Option<MutexGuard<'a, ()>>,
+pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
+
+#[inline(always)]
+fn try_acquire(state: &AtomicU32) -> bool {
+    state.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
 }
 
-/// Out of line, to keep the unlocked paths short.
-#[inline(never)]
-fn acquire(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
-    // The shim has already turned the poisoning panic into an error for its caller.
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+#[cold]
+fn wait_to_acquire(state: &AtomicU32) {
+    for _ in 0..SPINS {
+        if state.load(Relaxed) == FREE && try_acquire(state) {
+            return;
+        }
+        std::hint::spin_loop();
+    }
+    while state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
+        // Whatever ends the wait, the loop looks again.
+        _ = futex::wait(state, futex::Flags::PRIVATE, HELD_WITH_SLEEPERS, None);
+    }
+}
+
+/// Its ABI tells callers that it cannot unwind.
+#[cold]
+extern "C" fn wake_one(state: &AtomicU32) {
+    _ = futex::wake(state, futex::Flags::PRIVATE, 1);
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.0.threading.concurrent && self.0.state.swap(FREE, Release) == HELD_WITH_SLEEPERS {
+            wake_one(&self.0.state);
+        }
+    }
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -68,13 +106,40 @@ impl<T> Deref for Guard<'_, T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        self.value
+        // SAFETY: no other thread is here, by the futex or the promise, and no thread locks twice.
+        unsafe { &*self.0.value.get() }
     }
 }
 
 impl<T> DerefMut for Guard<'_, T> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut T {
-        self.value
+        // SAFETY: as above.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_take_turns_and_sleepers_wake() {
+        let count = Lock::new(Threading::SAFE, 0);
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    for round in 0..5000 {
+                        let mut count = count.lock();
+                        let before = *count;
+                        if round % 500 == 0 {
+                            std::thread::sleep(std::time::Duration::from_micros(200));
+                        }
+                        *count = before + 1;
+                    }
+                });
+            }
+        });
+        assert_eq!(*count.lock(), 20_000);
     }
 }

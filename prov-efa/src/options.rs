@@ -27,7 +27,7 @@ pub struct Options {
     pub manages_resources: bool,
     flavor: Flavor,
     api_version: u32,
-    caps: Flags,
+    pub caps: Flags,
     mode: u64,
 }
 

@@ -37,18 +37,10 @@ pub struct Sender<'a> {
 }
 
 /// Who a packet says that it is from, if it says.
-#[inline(always)]
 pub fn sender(bytes: &[u8]) -> Option<Sender<'_>> {
-    #[inline(never)]
-    fn of_any_packet(bytes: &[u8]) -> Option<Sender<'_>> {
-        let identity = parse(bytes).ok()?.identity;
-        let address = if let Identity::Address(address) = identity { Some(&address[..]) } else { None };
-        Some(Sender { connection_id: identity.connection_id()?, address })
-    }
-    match parse_eager(bytes) {
-        Some(eager) => Some(Sender { connection_id: eager.connection_id?, address: None }),
-        None => of_any_packet(bytes),
-    }
+    let identity = parse(bytes).ok()?.identity;
+    let address = if let Identity::Address(address) = identity { Some(&address[..]) } else { None };
+    Some(Sender { connection_id: identity.connection_id()?, address })
 }
 
 /// A short cut. `None` leaves the packet to [`parse`].
@@ -56,15 +48,28 @@ pub fn sender(bytes: &[u8]) -> Option<Sender<'_>> {
 pub fn parse_eager(bytes: &[u8]) -> Option<Eager<'_>> {
     const TAGGED: u32 = 1;
     const FIXED: u32 = 0xffff & !TAGGED | (flag::RAW_ADDRESS as u32) << 16;
-    let mut input = Input(bytes);
-    let base = input.u32().ok()?;
+    // Not through `Input`, whose results the compiler takes apart byte by byte.
+    let (head, mut payload) = bytes.split_first_chunk::<8>()?;
+    let [base, id] = [head.first_chunk()?, head.last_chunk()?].map(|word| u32::from_le_bytes(*word));
     if base & FIXED != u32::from(kind::EAGER_MESSAGE) | u32::from(VERSION) << 8 {
         return None;
     }
-    let id = input.u32().ok()?;
-    let tag = input.u64_if(base & TAGGED != 0).ok()?;
-    let (identity, cq_data) = input.options((base >> 16) as u16 & !flag::RAW_ADDRESS).ok()?;
-    Some(Eager { id, tag, cq_data, connection_id: identity.connection_id(), payload: input.0 })
+    let has = |flag: u16| base & u32::from(flag) << 16 != 0;
+    let tag = optional(&mut payload, base & TAGGED != 0)?.map(|field| u64::from_le_bytes(*field));
+    let cq_data = optional(&mut payload, has(flag::CQ_DATA))?.map(|field| u64::from_le_bytes(*field));
+    let connection_id = optional(&mut payload, has(flag::CONNECTION_ID))?.map(|field| u32::from_le_bytes(*field));
+    Some(Eager { id, tag, cq_data, connection_id, payload })
+}
+
+/// Takes a field off the front if it is `present`. The outer `None` says that it is cut short.
+#[inline(always)]
+fn optional<'a, const N: usize>(bytes: &mut &'a [u8], present: bool) -> Option<Option<&'a [u8; N]>> {
+    if !present {
+        return Some(None);
+    }
+    let field;
+    (field, *bytes) = bytes.split_first_chunk()?;
+    Some(Some(field))
 }
 
 #[inline]

@@ -53,8 +53,15 @@ impl Cq {
     pub(super) fn push(&self, reader: &mut Reader<'_, '_>, completion: &Completion) {
         let direct = reader.cq.is_some_and(|cq| std::ptr::eq(cq, self)) && !self.has_staged.load(Relaxed);
         if !(direct && reader.array.push(completion)) {
-            self.stage(completion);
+            let Completion { context, flags, len, buffer, data, tag, source } = *completion;
+            self.stage_apart(&Completion { context, flags, len, buffer, data, tag, source });
         }
+    }
+
+    /// Takes a copy, so that the direct path need not put its completion in memory.
+    #[inline(never)]
+    fn stage_apart(&self, completion: &Completion) {
+        self.stage(completion);
     }
 
     #[inline(always)]

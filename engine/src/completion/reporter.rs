@@ -97,6 +97,15 @@ impl Reporter {
         self.count(completion.flags, Tally::Successes);
     }
 
+    /// As `complete`, for the end of the application's own send, read, write or atomic.
+    #[inline(always)]
+    pub fn complete_transmit(&self, reader: &mut Reader<'_, '_>, completion: &Completion, wanted: bool) {
+        if wanted && let Some(cq) = &self.transmit {
+            cq.push(reader, completion);
+        }
+        self.count(completion.flags, Tally::Successes);
+    }
+
     /// As `complete`, outside any read of a CQ.
     #[inline(always)]
     pub fn complete_later(&self, completion: &Completion, wanted: bool) {

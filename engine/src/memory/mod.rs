@@ -15,8 +15,22 @@ pub fn total_len(buffers: &[Buffer]) -> usize {
     buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len()))
 }
 
+/// Hands `pieces` to a slow path. A single one goes as a copy, so that the quick path before it
+/// need not keep its own in memory.
+#[inline(always)]
+pub fn apart<P: Copy, T>(pieces: &[P], slow_path: impl FnOnce(&[P]) -> T) -> T {
+    let copy;
+    slow_path(match pieces {
+        &[piece] => {
+            copy = [piece];
+            &copy
+        }
+        _ => pieces,
+    })
+}
+
 /// Which of several lengths holds byte `offset` of their run, and where in it.
-#[inline]
+#[inline(always)]
 pub fn locate(lengths: impl IntoIterator<Item = usize>, mut offset: usize) -> Option<(usize, usize)> {
     for (index, len) in lengths.into_iter().enumerate() {
         if offset < len {

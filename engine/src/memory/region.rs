@@ -34,8 +34,7 @@ impl Region {
     /// The region that `buffer`'s descriptor names, if the buffer really lies in it.
     #[inline(always)]
     pub fn of(buffer: &Buffer) -> Option<&Self> {
-        let region: &Self = buffer.descriptor()?.downcast_ref()?;
-        region.part(buffer.address(), buffer.len() as u64).map(|_| region)
+        buffer.registration()?.region.downcast_ref()
     }
 
     #[inline(always)]
@@ -64,6 +63,10 @@ impl Region {
 impl shim::MemoryRegion for Region {
     fn key(&self) -> u64 {
         self.keys.remote
+    }
+
+    fn local_key(&self) -> u64 {
+        self.keys.local
     }
 
     fn bind_counter(&self, counter: &Arc<dyn shim::Counter>, events: Flags) -> Result<()> {

@@ -84,8 +84,8 @@ impl<D: Driver> RawEndpoint<D> {
     /// Shows the card's queue and the routes, by `fi_addr_t`, of an enabled endpoint.
     pub fn inspect<T>(&self, inspect: impl FnOnce(&D::Queue, &[Option<<D::Queue as Queue>::Route>]) -> T) -> Result<T> {
         let seat = self.seat()?;
-        let state = seat.hub.state.lock();
-        let member = state.members[seat.index].as_ref().ok_or(Error::BAD_STATE)?;
+        let state = &mut *seat.hub.state.lock();
+        let member = state.members.get(seat.index).ok_or(Error::BAD_STATE)?;
         Ok(inspect(&state.queue, &member.routes))
     }
 

@@ -17,8 +17,43 @@ pub struct Member<Q: Queue> {
     pub pair: Q::Pair,
 }
 
+/// Only connected endpoints share a queue, so any other is found without an index.
+pub struct Members<Q: Queue> {
+    only: Option<Member<Q>>,
+    connected: Vec<Option<Member<Q>>>,
+}
+
+impl<Q: Queue> Members<Q> {
+    pub fn new() -> Self {
+        Self { only: None, connected: Vec::new() }
+    }
+
+    #[inline(always)]
+    fn place(&mut self, index: usize) -> Option<&mut Option<Member<Q>>> {
+        if Q::CONNECTED.is_some() { self.connected.get_mut(index) } else { Some(&mut self.only) }
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self, index: usize) -> Option<&mut Member<Q>> {
+        self.place(index)?.as_mut()
+    }
+
+    pub fn add(&mut self, member: Member<Q>) -> usize {
+        let index = self.connected.iter().position(Option::is_none).unwrap_or(self.connected.len());
+        match self.place(index) {
+            Some(place) => *place = Some(member),
+            None => self.connected.push(Some(member)),
+        }
+        index
+    }
+
+    fn remove(&mut self, index: usize) -> Option<Member<Q>> {
+        self.place(index)?.take()
+    }
+}
+
 pub struct State<Q: Queue> {
-    pub members: Vec<Option<Member<Q>>>,
+    pub members: Members<Q>,
     pub queue: Q,
     /// Entries of the queue that no member's work can fill.
     pub room: usize,
@@ -47,12 +82,12 @@ impl<Q: Queue> Hub<Q> {
     /// Ends a member's work, and gives its `entries` back.
     pub fn remove(&self, index: usize, entries: usize) {
         let state = &mut *self.state.lock();
-        let Some(member) = &mut state.members[index] else { return };
+        let Some(member) = state.members.get(index) else { return };
         state.queue.stop(&mut member.pair);
         if Q::REPORTS_ABANDONED {
             self.drain(state);
         }
-        let Some(Member { sends, receives, routes, pair }) = state.members[index].take() else { return };
+        let Some(Member { sends, receives, routes, pair }) = state.members.remove(index) else { return };
         drop(pair);
         routes.into_iter().flatten().for_each(|route| state.queue.close_route(route));
         // The next member to have this index must not get this one's last completions.
@@ -65,7 +100,7 @@ impl<Q: Queue> Hub<Q> {
 
     pub fn add_route(&self, member: usize, index: u32, address: &Address) {
         let State { members, queue, .. } = &mut *self.state.lock();
-        let Some(Member { routes, pair, .. }) = &mut members[member] else { return };
+        let Some(Member { routes, pair, .. }) = members.get(member) else { return };
         let place = index as usize;
         routes.resize_with(routes.len().max(place + 1), || None);
         if routes[place].is_none() {
@@ -75,7 +110,7 @@ impl<Q: Queue> Hub<Q> {
 
     pub fn remove_route(&self, member: usize, index: u32) {
         let State { members, queue, .. } = &mut *self.state.lock();
-        if let Some(route) = members[member].as_mut().and_then(|member| member.routes.get_mut(index as usize)?.take()) {
+        if let Some(route) = members.get(member).and_then(|member| member.routes.get_mut(index as usize)?.take()) {
             queue.close_route(route);
         }
     }
@@ -108,14 +143,14 @@ impl<Q: Queue> Source for Hub<Q> {
 
 struct Delivery<'d, 'r, 'a, Q: Queue> {
     hub: &'d Hub<Q>,
-    members: &'d mut [Option<Member<Q>>],
+    members: &'d mut Members<Q>,
     reader: &'d mut Reader<'r, 'a>,
 }
 
 impl<Q: Queue> Delivery<'_, '_, '_, Q> {
     #[inline(always)]
     fn member(&mut self, ticket: Ticket) -> Option<&mut Member<Q>> {
-        self.members.get_mut(ticket.pair as usize)?.as_mut()
+        self.members.get(ticket.pair as usize)
     }
 
     #[inline(always)]
@@ -154,7 +189,7 @@ impl<Q: Queue> Outcomes for Delivery<'_, '_, '_, Q> {
     #[inline(always)]
     fn sent(&mut self, ticket: Ticket) {
         if let Some(record) = self.member(ticket).and_then(|member| member.sends.release(ticket.slot)) {
-            self.hub.reporter.complete(self.reader, &record.completion(), record.is_wanted());
+            self.hub.reporter.complete_transmit(self.reader, &record.completion(), record.is_wanted());
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use shim::{Error, Result, lock};
 
-use super::hub::{Hub, Member, State};
+use super::hub::{Hub, Member, Members, State};
 use super::slots::Slots;
 use super::{Driver, Queue, Shape, SharedSlots};
 use crate::completion::{Membership, Reporter};
@@ -75,11 +75,8 @@ impl<Q: Queue> Seat<Q> {
             let State { members, queue, room } = &mut *hub.state.lock();
             let (sends, receives) = (Slots::new(shape.send_depth), Slots::new(shape.receive_depth));
             let member = Member { pair: driver.open_pair(queue)?, sends, receives, routes: Vec::new() };
-            let index = members.iter().position(Option::is_none).unwrap_or(members.len());
-            members.resize_with(members.len().max(index + 1), || None);
-            members[index] = Some(member);
             *room -= entries(&shape);
-            index
+            members.add(member)
         };
         Ok(Self { hub, index, shape, _group: group })
     }
@@ -112,7 +109,7 @@ impl<Q: Queue> Group<Q> {
             return Err(Error::INVALID);
         }
         let mut membership = reporter.membership(queue.descriptor().as_slice())?;
-        let state = Lock::new(threading, State { members: Vec::new(), queue, room: capacity - reserved });
+        let state = Lock::new(threading, State { members: Members::new(), queue, room: capacity - reserved });
         let hub = Arc::new(Hub { state, reporter: reporter.clone(), shared: shared.cloned() });
         membership.join(hub.clone())?;
         Ok(Arc::new(Self { _membership: membership, hub, capacity }))

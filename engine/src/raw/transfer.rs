@@ -5,7 +5,7 @@ use shim::{Buffer, Context, Error, FabricAddress, Flags, IOV_LIMIT, Message, Rec
 use super::hub::State;
 use super::pool::Seat;
 use super::{Action, Piece, Queue, Ticket, Work};
-use crate::memory::{Buffers, Region, total_len};
+use crate::memory::{Buffers, apart, total_len};
 
 /// An operation for the send queue, with the limits that apply to its kind.
 pub struct Request<'a> {
@@ -29,18 +29,22 @@ impl<Q: Queue> Seat<Q> {
         match (message.tag, self.shape.prefix) {
             (Some(_), _) => Err(Error::NOT_IMPLEMENTED),
             (None, prefix) if prefix == 0 || Q::CONNECTED.is_some() => self.send_payload(message),
-            (None, _) => self.send_after_prefix(message.buffers, message),
+            (None, _) => apart(
+                message.buffers,
+                #[inline(always)]
+                |buffers| self.send_after_prefix(&Message { buffers, ..message }),
+            ),
         }
     }
 
     #[inline(never)]
-    fn send_after_prefix(&self, buffers: &[Buffer], message: Message<'_>) -> Result<()> {
-        let mut buffers: Buffers = buffers.iter().copied().collect();
+    fn send_after_prefix(&self, message: &Message<'_>) -> Result<()> {
+        let mut buffers: Buffers = message.buffers.iter().copied().collect();
         match buffers.first_mut().filter(|first| first.len() >= self.shape.prefix) {
             Some(first) => *first = first.part(self.shape.prefix, usize::MAX),
             None => return Err(refuse(Error::INVALID, "the first buffer must start with the message prefix")),
         }
-        self.send_payload(Message { buffers: &buffers, ..message })
+        self.send_payload(Message { buffers: &buffers, ..*message })
     }
 
     #[inline(always)]
@@ -71,24 +75,34 @@ impl<Q: Queue> Seat<Q> {
 
     #[inline(always)]
     pub fn submit(&self, request: Request<'_>) -> Result<()> {
-        let Request { action, buffers, flags, .. } = request;
+        let Request { buffers, flags, .. } = request;
         let len = total_len(buffers);
         if buffers.len().max(1) > request.max_pieces || len > request.max_len as usize {
             return Err(oversized(buffers.len(), request.max_pieces, len, request.max_len));
         }
-        let inline = request.max_inline.is_some_and(|most| len <= most as usize);
-        if let (false, true, Some(most)) = (inline, flags.contains(Flags::INJECT), request.max_inline) {
-            return Err(oversized(buffers.len(), request.max_pieces, len, most));
+        match request.max_inline {
+            Some(most) if len <= most as usize => self.post(request, len, true),
+            Some(most) if flags.contains(Flags::INJECT) => Err(oversized(buffers.len(), request.max_pieces, len, most)),
+            _ => self.post(request, len, false),
         }
+    }
+
+    #[inline(always)]
+    fn post(&self, request: Request<'_>, len: usize, inline: bool) -> Result<()> {
+        let Request { action, buffers, flags, .. } = request;
         let mut pieces = [Piece::default(); IOV_LIMIT];
-        let pieces = fill(&mut pieces, buffers, !inline)?;
+        let pieces = fill(&mut pieces, buffers, !inline, usize::MAX)?;
         let data = flags.contains(Flags::REMOTE_CQ_DATA).then_some(request.data as u32);
 
         let state = &mut *self.hub.state.lock();
         let State { members, queue, .. } = state;
-        let Some(Some(member)) = members.get_mut(self.index) else { return Err(Error::BAD_STATE) };
+        let Some(member) = members.get(self.index) else { return Err(Error::BAD_STATE) };
         let mut connected = Q::CONNECTED;
-        let Some(route) = connected.as_mut().or_else(|| member.routes.get_mut(request.peer as usize)?.as_mut()) else {
+        let route = match Q::CONNECTED {
+            Some(_) => connected.as_mut(),
+            None => member.routes.get_mut(request.peer as usize).and_then(Option::as_mut),
+        };
+        let Some(route) = route else {
             queue.flush();
             return Err(unknown(request.peer));
         };
@@ -110,7 +124,7 @@ impl<Q: Queue> Seat<Q> {
             |pieces| {
                 let state = &mut *self.hub.state.lock();
                 let State { members, queue, .. } = state;
-                let Some(Some(member)) = members.get_mut(self.index) else { return Err(Error::BAD_STATE) };
+                let Some(member) = members.get(self.index) else { return Err(Error::BAD_STATE) };
                 let Some(slot) = member.receives.take(receive.context, Flags::MSG | Flags::RECV, receive.flags) else {
                     return Err(self.make_room(state));
                 };
@@ -144,25 +158,31 @@ pub fn with_receive_pieces(
     } else if receive.buffers.len().max(1) > max_pieces {
         return Err(oversized(receive.buffers.len(), max_pieces, 0, 0));
     }
-    post(fill(&mut [Piece::default(); IOV_LIMIT], receive.buffers, true)?)
+    // No message fills 2 GiB.
+    post(fill(&mut [Piece::default(); IOV_LIMIT], receive.buffers, true, i32::MAX as usize)?)
 }
 
 #[inline(always)]
-fn fill<'a>(pieces: &'a mut [Piece; IOV_LIMIT], buffers: &[Buffer], needs_keys: bool) -> Result<&'a [Piece]> {
+fn fill<'a>(
+    pieces: &'a mut [Piece; IOV_LIMIT],
+    buffers: &[Buffer],
+    needs_keys: bool,
+    longest: usize,
+) -> Result<&'a [Piece]> {
     let pieces = &mut pieces[..buffers.len()];
     for (piece, buffer) in pieces.iter_mut().zip(buffers) {
-        let key = match needs_keys.then(|| Region::of(buffer)) {
-            Some(Some(region)) => region.keys().local as u32,
+        let key = match needs_keys.then(|| buffer.registration()) {
+            Some(Some(registration)) => registration.local_key as u32,
             Some(None) if !buffer.is_empty() => return Err(unregistered()),
             _ => 0,
         };
-        // Only a receive can be longer, and no message fills 2 GiB.
-        *piece = Piece { address: buffer.address(), len: buffer.len().min(i32::MAX as usize) as u32, key };
+        *piece = Piece { address: buffer.address(), len: buffer.len().min(longest) as u32, key };
     }
     Ok(pieces)
 }
 
 #[cold]
+#[inline(never)]
 pub fn refuse(error: Error, why: &str) -> Error {
     log::warn!("{why}");
     error

@@ -2,12 +2,13 @@
 //! the array of whoever is reading the CQ.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use shim::{Completion, Fault, Flags};
 use wire::Eager;
 
 use super::core::Core;
-use super::matching::Envelope;
+use super::matching::{Envelope, Posted};
 use super::outlet::Work;
 use super::peers::Lane;
 use super::protocol::message::receive_completion;
@@ -27,25 +28,23 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         Self { core, reader, link: PhantomData }
     }
 
-    /// Delivers a message that is in turn and fits the one buffer of a posted receive. For any other,
-    /// it changes nothing that matters and gives `None`.
+    /// Delivers a message that is in turn and fits the one buffer of a posted receive: the oldest, or
+    /// with `SEARCH` any. For another message it changes nothing that matters and gives `None`.
     #[inline(always)]
-    fn deliver(&mut self, from: PeerId, message: Eager<'_>) -> Option<()> {
+    fn deliver<const SEARCH: bool>(&mut self, from: PeerId, message: Eager<'_>) -> Option<()> {
         let core = &mut *self.core;
         let peer = &mut core.peers[from];
         if !peer.routine || !L::ORDERED && peer.expected_id != message.id {
             return None;
         }
         let queue = &mut core.posted[usize::from(message.tag.is_some())];
-        let (place, posted) = queue.find(Envelope { tag: message.tag.unwrap_or(0), source: peer.source })?;
-        let (buffer, wanted, len) = (posted.buffer, posted.wanted, message.payload.len());
-        if posted.rest.is_some() || len > buffer.len() {
-            return None;
-        }
-        let completion = receive_completion(posted.context, message.tag, message.cq_data);
-        let completion = Completion { len, buffer: buffer.address(), source: peer.reported_source, ..completion };
+        let (envelope, len) = (Envelope { tag: message.tag.unwrap_or(0), source: peer.source }, message.payload.len());
+        let fits = |posted: &Posted| posted.rest.is_none() && len <= posted.buffer.len();
+        let posted = if SEARCH { queue.pop_if(envelope, fits) } else { queue.pop_oldest_if(envelope, fits) }?;
         // It owns nothing, so this only spares the check for a `rest` to drop.
-        std::mem::forget(queue.remove(place));
+        let Posted { buffer, wanted, context, .. } = *ManuallyDrop::new(posted);
+        let completion = receive_completion(context, message.tag, message.cq_data);
+        let completion = Completion { len, buffer: buffer.address(), source: peer.reported_source, ..completion };
         peer.expected_id = message.id.wrapping_add(1);
         let has_stash = !L::ORDERED && peer.stashed != 0;
         copy::write(buffer, message.payload);
@@ -54,6 +53,37 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
             core.release_stash(from);
         }
         Some(())
+    }
+
+    /// Delivers the commonest kind of message, unless it names another sender than `connection_id`.
+    #[inline(always)]
+    fn deliver_quickly(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> Option<()> {
+        let message = wire::parse_eager(bytes)?;
+        if connection_id.is_some() && message.connection_id != connection_id {
+            return None;
+        }
+        // Each kind gets its own copy, in which the choice of queue and flags is made.
+        match message.tag {
+            Some(tag) => self.deliver::<false>(from, Eager { tag: Some(tag), ..message }),
+            None => self.deliver::<false>(from, Eager { tag: None, ..message }),
+        }
+    }
+
+    #[inline(never)]
+    fn take_any_packet(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> bool {
+        let message = wire::parse_eager(bytes);
+        if let Some(expected) = connection_id {
+            let named = message
+                .as_ref()
+                .map_or_else(|| Some(wire::sender(bytes)?.connection_id), |message| message.connection_id);
+            if named.is_some_and(|named| named != expected) {
+                return false;
+            }
+        }
+        if message.and_then(|message| self.deliver::<true>(from, message)).is_none() {
+            self.core.on_packet(from, bytes);
+        }
+        true
     }
 }
 
@@ -65,10 +95,15 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
 
     #[inline(always)]
     fn packet(&mut self, from: PeerId, bytes: &[u8]) {
-        match wire::parse_eager(bytes) {
-            Some(message) if self.deliver(from, message).is_some() => {}
-            _ => self.core.on_packet(from, bytes),
+        if self.deliver_quickly(from, None, bytes).is_none() {
+            self.take_any_packet(from, None, bytes);
         }
+    }
+
+    #[inline(always)]
+    fn packet_unless_foreign(&mut self, from: PeerId, connection_id: u32, bytes: &[u8]) -> bool {
+        self.deliver_quickly(from, Some(connection_id), bytes).is_some()
+            || self.take_any_packet(from, Some(connection_id), bytes)
     }
 
     #[inline]
@@ -82,9 +117,9 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
         match token.into() {
             Work::Whole { context, flags, .. } => {
                 let completion = Completion::new(context, flags - Flags::COMPLETION);
-                self.core.reporter.complete(self.reader, &completion, flags.contains(Flags::COMPLETION));
+                self.core.reporter.complete_transmit(self.reader, &completion, flags.contains(Flags::COMPLETION));
             }
-            work => self.core.on_work_done(work),
+            _ => self.core.on_records_token(token.kind, token.id),
         }
     }
 
@@ -116,6 +151,12 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
 }
 
 impl Core {
+    /// Takes the token in registers, so that no other needs putting in memory.
+    #[inline(never)]
+    fn on_records_token(&mut self, kind: u32, id: u32) {
+        self.on_work_done(Token { word: 0, kind, id }.into());
+    }
+
     #[inline(always)]
     fn return_token<L: Link>(&mut self, id: PeerId, token: Token) {
         if L::SPARES_COMPLETIONS && matches!(token.into(), Work::Unwatched) {

@@ -4,7 +4,7 @@ use shim::{Buffer, Context, Flags};
 use wire::{Header, Identity};
 
 use super::peers::{Agreed, Peer};
-use crate::memory::{self, Region, copy};
+use crate::memory::{self, copy};
 use crate::{Busy, Link, PeerId, Post, Segment, Token};
 
 /// What packets on a datagram link say of their sender.
@@ -139,7 +139,7 @@ impl<'a> Bytes<'a> {
     pub fn registered(self, offset: usize, len: usize) -> Option<Segment> {
         let Self::Lent(buffers) = self else { return None };
         let buffer = one_piece(buffers, offset, len)?;
-        Some(Segment { buffer, key: Region::of(&buffer)?.keys().local })
+        Some(Segment { buffer, key: buffer.registration()?.local_key })
     }
 
     /// The range as memory that a link without a card can copy, if it lies in one buffer of the host's.

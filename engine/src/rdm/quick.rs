@@ -68,39 +68,60 @@ impl Core {
         Some(Ok(()))
     }
 
+    /// A card seldom emulates, so `QUICK` leaves that to the general path.
     #[inline(always)]
-    pub fn write_whole<L: Link>(&mut self, link: &mut L, id: PeerId, rma: &Rma<'_>, len: usize) -> Attempt {
+    pub fn write_whole<L: Link, const QUICK: bool>(
+        &mut self,
+        link: &mut L,
+        id: PeerId,
+        rma: &Rma<'_>,
+        len: usize,
+    ) -> Attempt {
         let &Rma { buffers, remote: &[remote], data, flags, context, .. } = rma else { return None };
         let limits = &self.lanes[Lane::of::<L>() as usize].limits;
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
         let (work, bytes) = (whole(&Request::Write, context, flags, 0), Bytes::of(buffers, flags));
-        let (protocol, sent) = if L::CARD
-            && outlet.peer.agreed.allows_native_write(flags)
-            && !flags.contains(Flags::FENCE)
-        {
-            let data = cq_data(flags, data).map(|data| data as u32);
-            let sent = match bytes.registered(0, len) {
-                Some(local) if len <= limits.rdma => {
-                    outlet.rdma(work, |link, post| link.write(post, local, remote, data))
-                }
-                None if len <= limits.packet && !buffers.iter().any(copy::is_on_device) => outlet
-                    .rdma(work, |link, post| link.write_copy(post, |packet| bytes.copy_to(0, packet), remote, data)),
-                _ => return None,
-            };
-            (Protocol::NativeWrite, sent)
-        } else if len <= limits.eager_write() && !needs_record::<L>(&self.config, outlet.peer, flags) {
-            let protocol = WriteProtocol::Eager { receipt: None };
-            let header =
-                Header::Write(wire::Write { targets: &[span(&remote)], cq_data: cq_data(flags, data), protocol });
-            let sent = if L::CARD {
-                outlet.any_packet(&header, bytes, len, work)
+        let (protocol, sent) =
+            if L::CARD && outlet.peer.agreed.allows_native_write(flags) && !flags.contains(Flags::FENCE) {
+                let data = cq_data(flags, data).map(|data| data as u32);
+                let sent = match bytes.registered(0, len) {
+                    Some(local) if len <= limits.rdma => outlet.rdma(
+                        work,
+                        #[inline(always)]
+                        |link, post| link.write(post, local, remote, data),
+                    ),
+                    None if len <= limits.packet && !buffers.iter().any(copy::is_on_device) => outlet.rdma(
+                        work,
+                        #[inline(always)]
+                        |link, post| {
+                            link.write_copy(
+                                post,
+                                #[inline(always)]
+                                |packet| bytes.copy_to(0, packet),
+                                remote,
+                                data,
+                            )
+                        },
+                    ),
+                    _ => return None,
+                };
+                (Protocol::NativeWrite, sent)
+            } else if !(QUICK && L::CARD)
+                && len <= limits.eager_write()
+                && !needs_record::<L>(&self.config, outlet.peer, flags)
+            {
+                let protocol = WriteProtocol::Eager { receipt: None };
+                let header =
+                    Header::Write(wire::Write { targets: &[span(&remote)], cq_data: cq_data(flags, data), protocol });
+                let sent = if L::CARD {
+                    outlet.any_packet(&header, bytes, len, work)
+                } else {
+                    outlet.packet(&header, bytes, 0, len, work)
+                };
+                (Protocol::EmulatedWrite, sent)
             } else {
-                outlet.packet(&header, bytes, 0, len, work)
+                return None;
             };
-            (Protocol::EmulatedWrite, sent)
-        } else {
-            return None;
-        };
         Some(sent.inspect(|()| self.count_whole::<L>(protocol, len, work)))
     }
 
@@ -112,9 +133,13 @@ impl Core {
         if !L::CARD || !fits || !outlet.peer.agreed.contains(Agreed::NATIVE_READ) || flags.contains(Flags::FENCE) {
             return None;
         }
-        let region = Region::of(&buffer).filter(|region| region.access().intersects(Region::FILLABLE))?;
-        let (local, work) = (Segment { buffer, key: region.keys().local }, whole(&Request::Read, context, flags, 0));
-        let sent = outlet.rdma(work, |link, post| link.read(post, local, remote));
+        let key = buffer.registration().filter(|region| region.access.intersects(Region::FILLABLE))?.local_key;
+        let (local, work) = (Segment { buffer, key }, whole(&Request::Read, context, flags, 0));
+        let sent = outlet.rdma(
+            work,
+            #[inline(always)]
+            |link, post| link.read(post, local, remote),
+        );
         Some(sent.inspect(|()| self.count_whole::<L>(Protocol::NativeRead, len, work)))
     }
 

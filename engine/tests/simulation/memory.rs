@@ -1,7 +1,5 @@
 //! The model's buffers: guarded, patterned, and cut into pieces at random.
 
-use std::sync::Arc;
-
 use shim::{Buffer, Descriptor, Domain as _, Flags, MemoryRequest, RemoteSpan};
 
 const GUARD: [u8; 8] = *b"guarded!";
@@ -26,7 +24,7 @@ impl Memory {
             MemoryRequest { memory: self.whole(), access: Flags::all(), interface: 0, device: 0, dmabuf: None };
         let region = domain.register(&request).unwrap();
         let key = region.key();
-        self.region = Some((Box::new(region as Arc<_>), key));
+        self.region = Some((Box::new(Descriptor::new(&request, region)), key));
         self
     }
 

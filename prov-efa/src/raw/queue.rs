@@ -26,7 +26,9 @@ const HIGH_PACKET_RATE: Flags = Flags::from_bits_retain(1 << 60);
 pub struct Queue {
     // First, so that the queue pair is destroyed before the memory that it uses.
     pub queues: Queues,
+    /// Empty unless the application wants to know.
     sources: Sources<u32>,
+    reports_sources: bool,
     /// Stands in for an empty buffer, whose key the card checks all the same.
     nothing: Piece,
     _nothing_memory: PinnedBuffer,
@@ -40,11 +42,12 @@ pub struct Peer {
 }
 
 impl Queue {
-    pub fn new(nic: &Arc<Nic>, config: &QueueConfig) -> Result<Self> {
+    pub fn new(nic: &Arc<Nic>, config: &QueueConfig, reports_sources: bool) -> Result<Self> {
         let memory = PinnedBuffer::new(nic.pd(), 1, Access::LOCAL_WRITE).map_err(logged)?;
         Ok(Self {
             queues: Queues::new(&nic.card, nic.pd(), config).map_err(logged)?,
             sources: Sources::default(),
+            reports_sources,
             nothing: Piece { address: memory.as_ptr() as u64, len: 0, key: memory.region().lkey() },
             _nothing_memory: memory,
             nic: Arc::clone(nic),
@@ -97,12 +100,16 @@ impl raw::Queue for Queue {
         let address = EfaAddress::parse(address).ok_or(Error::INVALID)?;
         let destination = self.nic.destination(address.gid)?;
         let (route, index) = (destination.route(address.qpn, address.qkey), index as u32);
-        *self.sources.entry(route) = Some(index);
+        if self.reports_sources {
+            *self.sources.entry(route) = Some(index);
+        }
         Ok(Peer { route, index, _destination: destination })
     }
 
     fn close_route(&mut self, peer: Peer) {
-        self.sources.entry(peer.route).take_if(|index| *index == peer.index);
+        if self.reports_sources {
+            self.sources.entry(peer.route).take_if(|index| *index == peer.index);
+        }
     }
 
     #[inline(always)]
@@ -166,7 +173,12 @@ impl raw::Queue for Queue {
             if completion.is_finished_request() {
                 outcomes.sent(ticket(completion));
             } else if completion.is_message() {
-                outcomes.received(ticket(completion), self.arrival(completion, completion.message_len()));
+                // Each kind gets its own copy of the reporting, with the flags settled.
+                let arrival = self.arrival(completion, completion.message_len());
+                match arrival.data {
+                    None => outcomes.received(ticket(completion), Arrival { data: None, ..arrival }),
+                    data => outcomes.received(ticket(completion), Arrival { data, ..arrival }),
+                }
             } else {
                 self.report_other(completion, outcomes);
             }

@@ -62,6 +62,8 @@ pub struct SrdLink {
     backoff: Backoff,
     reports_refusals: bool,
     refusals: u64,
+    /// A poll ends each time that this wraps.
+    writes_heard: u8,
     /// Peers that are gone, until all that they sent has been reported.
     dying: Vec<(PeerId, Fault)>,
     /// Stands in for the completion channel where there is none.
@@ -80,7 +82,7 @@ impl SrdLink {
         let mut queues = Queues::new(&nic.card, nic.pd(), &config.queues).map_err(logged)?;
         for id in 0..depths.receive_depth {
             // SAFETY: each buffer is posted once, and the queues are dropped first.
-            unsafe { receive_pool.post(id as u16, &mut queues) };
+            unsafe { receive_pool.post(receive_pool.buffer(id as u16), &mut queues) };
         }
         queues.flush_receives();
         Ok(Self {
@@ -93,6 +95,7 @@ impl SrdLink {
             backoff: Backoff::new(config.pauses),
             reports_refusals: config.reports_refusals,
             refusals: 0,
+            writes_heard: 0,
             dying: Vec::new(),
             never_readable,
             limits: config.limits,
@@ -125,12 +128,12 @@ impl SrdLink {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<(), Busy> {
-        let peer = self.peers.get(post.peer);
+        let route = &self.peers.get(post.peer).route;
         let staged = self.send_pool.stage(class, (post.peer, post.token, action), len, fill).ok_or(Busy)?;
         let block = (len < self.inline_limit).then_some(staged.block);
         // SAFETY: the pool is no larger than the queue. Until the completion, the slot stays taken,
         // and the engine keeps its segments valid and the peer open.
-        unsafe { self.queues.post(action.request(staged.id, peer.route, staged.piece, block), post.more) };
+        unsafe { self.queues.post(action.request(staged.id, *route, staged.piece, block), post.more) };
         Ok(())
     }
 }
@@ -168,8 +171,10 @@ impl Link for SrdLink {
         fill: impl FnOnce(&mut [u8]),
         attached: Option<Segment>,
     ) -> Result<(), Busy> {
-        let action = attached.map_or(Action::Send, |segment| Action::SendWith(piece(segment)));
-        self.start(post, action, len, fill)
+        match attached {
+            None => self.start(post, Action::Send, len, fill),
+            Some(segment) => self.start(post, Action::SendWith(piece(segment)), len, fill),
+        }
     }
 
     fn pin(&mut self, _peer: PeerId, buffer: Buffer, purpose: Purpose) -> Result<Pin> {

@@ -7,27 +7,22 @@ use super::SrdLink;
 use super::send_pool::Class;
 use crate::address::EfaAddress;
 
-/// Keeps a flood of unexpected packets from holding the caller for ever.
-const MOST_PER_POLL: usize = 256;
-
 impl SrdLink {
+    /// Nothing is posted meanwhile, so the queues' depths bound the work.
     #[inline(never)]
     pub(super) fn take_completions(&mut self, events: &mut impl Events) {
-        for _ in 0..MOST_PER_POLL {
-            let Some(completion) = self.queues.poll() else {
-                break;
-            };
+        while let Some(completion) = self.queues.poll() {
             if completion.is_finished_request() {
                 let slot = self.send_pool.release(completion.id());
-                let (peer, token) = (slot.peer, slot.token);
-                if slot.class == Class::Resend {
+                let (peer, is_resent) = (slot.peer, slot.class == Class::Resend);
+                events.done(peer, slot.token);
+                if is_resent {
                     self.settle(peer);
                 }
-                events.done(peer, token);
             } else if completion.is_message() {
                 self.take_packet(completion, events);
-            } else {
-                self.take_other(completion, events);
+            } else if !self.take_other(completion, events) {
+                break;
             }
             if events.is_satisfied() {
                 break;
@@ -56,35 +51,27 @@ impl SrdLink {
 
     #[inline(always)]
     fn take_packet(&mut self, completion: Completion, events: &mut impl Events) {
-        let id = completion.id();
-        // SAFETY: the card has just reported the packet, and the buffer is posted only below.
-        let packet = unsafe { self.receive_pool.packet(id, completion.message_len()) };
-        let expected = self.peers.current(completion);
-        match expected {
-            Some(source) if wire::sender(packet).is_none_or(|sender| sender.connection_id == source.qkey) => {
-                events.packet(source.peer, packet);
-            }
-            _ => self.take_unexpected_senders_packet(completion, events),
+        let buffer = self.receive_pool.buffer(completion.id());
+        // SAFETY: the card has just reported the packet.
+        let packet = unsafe { buffer.packet(completion.message_len()) };
+        match self.peers.current(completion) {
+            Some(source) if events.packet_unless_foreign(source.peer, source.qkey, packet) => {}
+            _ => self.take_unexpected_senders_packet(completion, packet, events),
         }
         // SAFETY: the card gave the buffer back with this completion.
-        unsafe { self.receive_pool.post(id, &mut self.queues) };
+        unsafe { self.receive_pool.post(buffer, &mut self.queues) };
     }
 
     #[cold]
-    fn take_unexpected_senders_packet(&mut self, completion: Completion, events: &mut impl Events) {
-        let Some(peer) = self.sender_of(completion).and_then(|address| self.meet(address, events)) else {
-            let qpn = completion.source_qpn();
-            return log::warn!("dropped a packet from queue pair {qpn} of an unknown sender");
-        };
-        // SAFETY: as in `take_packet`.
-        let packet = unsafe { self.receive_pool.packet(completion.id(), completion.message_len()) };
-        events.packet(peer, packet);
+    fn take_unexpected_senders_packet(&mut self, completion: Completion, packet: &[u8], events: &mut impl Events) {
+        match self.sender_of(completion, packet).and_then(|address| self.meet(address, events)) {
+            Some(peer) => events.packet(peer, packet),
+            None => log::warn!("dropped a packet from queue pair {} of an unknown sender", completion.source_qpn()),
+        }
     }
 
     /// Believes the card where it names the sender, and the packet's headers for the rest.
-    fn sender_of(&self, completion: Completion) -> Option<EfaAddress> {
-        // SAFETY: as in `take_packet`.
-        let packet = unsafe { self.receive_pool.packet(completion.id(), completion.message_len()) };
+    fn sender_of(&self, completion: Completion, packet: &[u8]) -> Option<EfaAddress> {
         let sender = wire::sender(packet)?;
         let gid = match completion.source_card() {
             Some(number) => self.nic.destinations.gid(number),
@@ -103,15 +90,16 @@ impl SrdLink {
         })
     }
 
-    /// A peer's write with data, or a failure.
+    /// A peer's write with data, or a failure. Says whether to go on polling.
     #[inline(never)]
-    fn take_other(&mut self, completion: Completion, events: &mut impl Events) {
+    fn take_other(&mut self, completion: Completion, events: &mut impl Events) -> bool {
         if completion.is_for_request() {
-            return self.request_failed(completion, events);
+            self.request_failed(completion, events);
+            return true;
         }
         if !completion.is_unsolicited() {
             // SAFETY: the card gave the buffer back with this completion, and nothing reads it.
-            unsafe { self.receive_pool.post(completion.id(), &mut self.queues) };
+            unsafe { self.receive_pool.post(self.receive_pool.buffer(completion.id()), &mut self.queues) };
         }
         match completion.immediate() {
             Some(data) if completion.status() == rdma::efa::Status::OK => {
@@ -120,5 +108,8 @@ impl SrdLink {
             }
             _ => self.receive_failed(completion.status(), events),
         }
+        // Unsolicited writes have no bound of their own.
+        self.writes_heard = self.writes_heard.wrapping_add(1);
+        self.writes_heard != 0
     }
 }

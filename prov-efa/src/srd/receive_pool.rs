@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use rdma::efa::{Piece, Queues};
+use rdma::efa::{Queues, ReceiveShape};
 use rdma::{Access, PinnedBuffer, ProtectionDomain};
 
 pub struct ReceivePool {
     base: usize,
     count: usize,
     stride: usize,
-    len: u16,
-    key: u32,
+    shape: ReceiveShape,
     _memory: PinnedBuffer,
 }
 
@@ -22,34 +21,39 @@ impl ReceivePool {
             base: memory.as_ptr().expose_provenance(),
             count,
             stride,
-            len: packet as u16,
-            key: memory.region().lkey(),
+            shape: ReceiveShape::new(packet as u32, memory.region().lkey()),
             _memory: memory,
         })
     }
 
     #[inline(always)]
-    fn address(&self, id: u16) -> usize {
+    pub fn buffer(&self, id: u16) -> ReceiveBuffer {
         assert!(usize::from(id) < self.count);
-        self.base + usize::from(id) * self.stride
+        ReceiveBuffer { id, address: self.base + usize::from(id) * self.stride }
     }
 
-    /// Writes the entry that gives buffer `id` to the card, without ringing the doorbell.
+    /// Writes the entry that gives `buffer` to the card, without ringing the doorbell.
     ///
     /// # Safety
     /// The card does not hold the buffer, and `queues` is dropped before the pool.
     #[inline(always)]
-    pub unsafe fn post(&self, id: u16, queues: &mut Queues) {
-        let piece = Piece { address: self.address(id) as u64, len: self.len.into(), key: self.key };
+    pub unsafe fn post(&self, buffer: ReceiveBuffer, queues: &mut Queues) {
         // SAFETY: the caller's promise. The queue is as deep as the pool.
-        unsafe { queues.post_receive(id, &[piece]) };
+        unsafe { queues.post_whole_receive(buffer.id, buffer.address as u64, self.shape) };
     }
+}
 
+pub struct ReceiveBuffer {
+    id: u16,
+    address: usize,
+}
+
+impl ReceiveBuffer {
     /// # Safety
-    /// The card has just reported `len` bytes in buffer `id`, which stays unposted while they are used.
+    /// The card has just reported `len` bytes in this buffer, and the pool lives.
     #[inline(always)]
-    pub unsafe fn packet(&self, id: u16, len: usize) -> &[u8] {
+    pub unsafe fn packet(&self, len: usize) -> &[u8] {
         // SAFETY: the caller's promise; the card writes no more than the buffer's length.
-        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address(id)), len) }
+        unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(self.address), len) }
     }
 }

@@ -133,23 +133,23 @@ impl Completion {
 #[derive(Debug)]
 pub(super) struct CompletionRing {
     ring: Ring,
-    /// In bytes.
-    position: usize,
     /// What the phase bit of a new entry is on this lap.
     phase: u64,
+    /// The entries of all earlier laps.
+    lapped: usize,
     /// Events taken from the channel. The card ignores an arming that has missed one.
     events: u32,
 }
 
 impl CompletionRing {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, phase: PHASE, events: 0 }
+        Self { ring, phase: PHASE, lapped: 0, events: 0 }
     }
 
     #[inline(always)]
     fn head(&self) -> Option<u64> {
         // SAFETY: the entry is inside the ring.
-        let head = unsafe { self.ring.entry(self.position).read_volatile() };
+        let head = unsafe { self.ring.next().read_volatile() };
         ((head ^ self.phase) & PHASE == 0).then_some(head)
     }
 
@@ -160,17 +160,12 @@ impl CompletionRing {
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Completion> {
-        self.head()?;
+        let (entry, head) = (self.ring.next(), self.head()?);
+        self.ring
+            .advance(|ring| (self.phase, self.lapped) = (self.phase ^ PHASE, self.lapped.wrapping_add(ring.taken())));
         barrier::after_completion();
-        let entry = self.ring.entry(self.position);
-        // SAFETY: the entry is inside the ring and has at least two words. Only the phase bit of
-        // the first load can be trusted, so that word is read again.
-        let (head, source) = unsafe { (entry.read_volatile(), entry.add(1).read_volatile()) };
-        self.position = self.position.wrapping_add(self.ring.entry_size);
-        if self.ring.starts_lap(self.position) {
-            self.phase ^= PHASE;
-        }
-        Some(Completion { head, source })
+        // SAFETY: the entry is inside the ring, and has at least two words.
+        Some(Completion { head, source: unsafe { entry.add(1).read() } })
     }
 
     /// The second half of the entry popped last.
@@ -178,32 +173,32 @@ impl CompletionRing {
         if self.ring.entry_size < LONG_ENTRY_BYTES {
             return [0; 16];
         }
-        let entry = self.ring.entry(self.position.wrapping_sub(self.ring.entry_size));
         // SAFETY: the entry is inside the ring, and is long.
-        unsafe { entry.add(2).cast::<[u8; 16]>().read() }
+        unsafe { self.ring.previous().add(2).cast::<[u8; 16]>().read() }
     }
 
-    /// Does the card's part for a ring in host memory: writes the `ahead`-th unread entry.
-    #[inline]
-    pub fn fill(&mut self, ahead: usize, completion: Completion, extension: [u8; 16]) {
-        let position = self.position.wrapping_add(ahead * LONG_ENTRY_BYTES);
-        let phase = if position & self.ring.bytes() == 0 { PHASE } else { 0 };
-        let entry = self.ring.entry(position);
-        debug_assert_eq!(self.ring.entry_size, LONG_ENTRY_BYTES);
-        // SAFETY: the entry is inside the ring, which the relay made of long entries.
-        unsafe {
-            entry.cast::<[u64; 2]>().write([completion.head | phase, completion.source]);
-            entry.add(2).cast::<[u8; 16]>().write(extension);
+    /// Does the card's part for an empty ring in host memory, from the top. One entry stays spare.
+    #[inline(always)]
+    pub fn refill(&mut self, mut next: impl FnMut(usize) -> Option<(Completion, [u8; 16])>) {
+        assert_eq!(self.ring.entry_size, LONG_ENTRY_BYTES);
+        self.ring.rewind();
+        for index in 0.. {
+            let entry = self.ring.entry(index);
+            // SAFETY: the entry is inside the ring, and is long.
+            unsafe {
+                let Some((completion, extension)) = next(index) else { return entry.write(0) };
+                entry.cast::<[u64; 2]>().write([completion.head | PHASE, completion.source]);
+                entry.add(2).cast::<[u8; 16]>().write(extension);
+            }
         }
     }
 
     /// Tells the card how far we have read, if it cares, and whether to raise an event next.
     #[inline(always)]
     pub fn ring_doorbell(&self, arm: bool) {
-        if self.ring.has_doorbell() {
-            let consumed = (self.position >> self.ring.entry_size.trailing_zeros()) as u16;
-            let value = u32::from(consumed) | (self.events & 3) << 29 | u32::from(arm) << 31;
-            self.ring.ring_doorbell(value);
+        if let Some(doorbell) = self.ring.doorbell() {
+            let consumed = self.lapped.wrapping_add(self.ring.taken()) as u16;
+            doorbell.ring(u32::from(consumed) | (self.events & 3) << 29 | u32::from(arm) << 31);
         }
     }
 
@@ -227,17 +222,29 @@ mod tests {
 
     #[test]
     fn an_old_lap_is_never_read_again() {
-        let mut ring = CompletionRing::new(Ring::in_host_memory(4, LONG_ENTRY_BYTES));
-        for round in 0..9 {
-            for ahead in 0..3 {
-                let completion = Completion::of_send(round * 3 + ahead, Status::OK);
-                ring.fill(ahead.into(), completion, [ahead as u8; 16]);
-            }
-            for ahead in 0..3 {
-                assert_eq!(ring.pop().map(Completion::id), Some(round * 3 + ahead));
-                assert_eq!(ring.last_extension(), [ahead as u8; 16]);
-            }
+        let (mut memory, mut doorbell) = ([0u64; 16], 0);
+        let memory = memory.as_mut_ptr();
+        // SAFETY: both outlive the ring's last use.
+        let mut ring = CompletionRing::new(unsafe { Ring::mapped(memory.cast(), 4, 32, &mut doorbell) }.unwrap());
+        for id in 0..11 {
             assert_eq!(ring.pop(), None);
+            let phase = if id / 4 % 2 == 0 { PHASE } else { 0 };
+            // SAFETY: the entry is one of the four.
+            unsafe { memory.add(id as usize % 4 * 4).cast::<[u64; 4]>().write([id | phase, 0, id, 0]) };
+            assert_eq!(ring.pop().map(Completion::id), Some(id as u16));
+            assert_eq!(ring.last_extension()[0], id as u8);
+        }
+        ring.count_events(5);
+        ring.ring_doorbell(true);
+        assert_eq!(doorbell, 1 << 31 | 1 << 29 | 11);
+    }
+
+    #[test]
+    fn a_short_refill_hides_the_longer_one_before_it() {
+        let mut ring = CompletionRing::new(Ring::in_host_memory(4, LONG_ENTRY_BYTES));
+        for count in [3, 1, 0, 2] {
+            ring.refill(|index| (index < count).then(|| (Completion::of_send(index as u16, Status::OK), [0; 16])));
+            assert!(std::iter::from_fn(|| ring.pop()).map(Completion::id).eq(0..count as u16));
         }
     }
 }

@@ -18,5 +18,6 @@ mod status;
 pub use card::{Capabilities, Card, Destination, Route, query_region};
 pub use completion::Completion;
 pub use queues::{QueueConfig, Queues, Transport};
+pub use receive::ReceiveShape;
 pub use send::{INLINE_BYTES, Operation, Payload, Piece, Remote, Request, WIDE_INLINE_BYTES};
 pub use status::Status;

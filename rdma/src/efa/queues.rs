@@ -9,7 +9,7 @@ use super::receive::{self, ReceiveRing};
 use super::relay::{self, Relay};
 use super::ring::Ring;
 use super::send::{self, SendRing};
-use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, Request, WIDE_INLINE_BYTES, dv};
+use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, ReceiveShape, Request, WIDE_INLINE_BYTES, dv};
 use crate::{
     CompletionChannel, CompletionQueue, DataOrder, Error, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result, sys,
 };
@@ -246,6 +246,15 @@ impl Queues {
         self.receive.push(id, pieces);
     }
 
+    /// As [`post_receive`](Self::post_receive), for one of many buffers that are alike.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn post_whole_receive(&mut self, id: u16, address: u64, shape: ReceiveShape) {
+        self.receive.push_whole(id, address, shape);
+    }
+
     /// How many pieces wait for [`flush_receives`](Self::flush_receives).
     #[inline(always)]
     pub fn unannounced_receives(&self) -> usize {
@@ -347,6 +356,6 @@ fn host_rings(max_inline: usize, receive_entries: u32) -> Rings {
     (
         SendRing::new(Ring::in_host_memory(relay::BATCH, entry_size), relay::BATCH as u32),
         ReceiveRing::new(Ring::in_host_memory(receive_entries as usize, receive::ENTRY_BYTES)),
-        CompletionRing::new(Ring::in_host_memory(relay::BATCH, completion::LONG_ENTRY_BYTES)),
+        CompletionRing::new(Ring::in_host_memory(relay::BATCH + 1, completion::LONG_ENTRY_BYTES)),
     )
 }

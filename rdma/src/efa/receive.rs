@@ -9,6 +9,18 @@ pub(super) const ENTRY_BYTES: usize = 16;
 const FIRST: u64 = 1 << 62;
 const LAST: u64 = 1 << 63;
 
+/// The length and key of a receive buffer of one piece, as the ring has them.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveShape(u64);
+
+impl ReceiveShape {
+    #[inline(always)]
+    pub fn new(len: u32, key: u32) -> Self {
+        // No message is longer than the field, so the rest of a larger buffer goes unused.
+        Self(u64::from(len.min(u16::MAX.into())) << 16 | u64::from(key & KEY_MASK) << 32 | FIRST | LAST)
+    }
+}
+
 /// One piece of a receive buffer, as read back from the ring.
 pub(super) struct Entry {
     pub id: u16,
@@ -39,36 +51,49 @@ impl ReceiveRing {
         for (index, piece) in pieces.iter().enumerate() {
             let first = if index == 0 { FIRST } else { 0 };
             let last = if index + 1 == pieces.len() { LAST } else { 0 };
-            // No message is longer than the field, so the rest of a larger buffer goes unused.
-            let len = piece.len.min(u16::MAX.into());
-            let sizes = u64::from(id) | u64::from(len) << 16 | u64::from(piece.key & KEY_MASK) << 32;
-            let entry = self.ring.entry(self.written.wrapping_mul(ENTRY_BYTES));
-            // SAFETY: the entry is inside the ring, and has two words.
-            unsafe { entry.cast::<[u64; 2]>().write([piece.address, sizes | first | last]) };
-            self.written = self.written.wrapping_add(1);
+            self.push_entry(
+                id,
+                piece.address,
+                ReceiveShape::new(piece.len, piece.key).0 & !(FIRST | LAST) | first | last,
+            );
         }
+    }
+
+    #[inline(always)]
+    pub fn push_whole(&mut self, id: u16, address: u64, shape: ReceiveShape) {
+        self.push_entry(id, address, shape.0);
+    }
+
+    #[inline(always)]
+    fn push_entry(&mut self, id: u16, address: u64, shape: u64) {
+        let entry = self.ring.next();
+        self.ring.advance(|_| ());
+        self.written = self.written.wrapping_add(1);
+        // SAFETY: the entry is inside the ring, and has two words.
+        unsafe { entry.cast::<[u64; 2]>().write([address, shape | u64::from(id)]) };
     }
 
     /// Hands the waiting entries to the card. False if they must be relayed instead.
     #[inline(always)]
     pub fn ring_doorbell(&mut self) -> bool {
-        if !self.ring.has_doorbell() {
-            return false;
-        }
+        let Some(doorbell) = self.ring.doorbell() else { return false };
+        let written = self.written;
+        self.announced = written;
         barrier::before_doorbell();
-        self.ring.ring_doorbell((self.written as u16).into());
-        self.announced = self.written;
+        doorbell.ring((written as u16).into());
         true
     }
 
-    /// Reads the waiting entries back, from a ring in host memory.
+    /// Reads the waiting entries back, from a ring in host memory, where each batch starts at the top.
+    #[inline(always)]
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Entry> {
-        assert!(!self.ring.has_doorbell(), "the card's receive ring cannot be read");
-        let (waiting, first) = (self.waiting(), self.announced);
+        assert!(self.ring.doorbell().is_none(), "the card's receive ring cannot be read");
+        let waiting = self.waiting();
         self.announced = self.written;
+        self.ring.rewind();
         let ring = &self.ring;
         (0..waiting).map(move |index| {
-            let entry = ring.entry(first.wrapping_add(index).wrapping_mul(ENTRY_BYTES));
+            let entry = ring.entry(index);
             // SAFETY: the entry is inside the ring, which is host memory.
             let [address, sizes] = unsafe { entry.cast::<[u64; 2]>().read() };
             Entry {

@@ -168,16 +168,13 @@ impl Relay {
         // SAFETY: the queue is live, and entries are read only between the start and the end.
         unsafe {
             if call!(self.cq, start_poll, &mut attr) != 0 {
-                let refusal = self.refused.pop_front();
-                return refusal.map(|refusal| ring.fill(0, refusal, [0; 16])).is_some();
+                let Some(refusal) = self.refused.pop_front() else { return false };
+                ring.refill(|index| (index == 0).then_some((refusal, [0; 16])));
+                return true;
             }
-            for ahead in 0..BATCH {
-                let (completion, extension) = self.current();
-                ring.fill(ahead, completion, extension);
-                if ahead + 1 == BATCH || call!(self.cq, next_poll) != 0 {
-                    break;
-                }
-            }
+            ring.refill(|index| {
+                (index == 0 || index < BATCH && call!(self.cq, next_poll) == 0).then(|| self.current())
+            });
             call!(self.cq, end_poll);
         }
         true

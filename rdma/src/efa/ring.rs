@@ -1,13 +1,13 @@
-//! The memory of a ring.
+//! The memory of a ring, and a place in it.
 
 use std::ptr;
 
-/// A power of two of equal entries, addressed by a count that wraps.
+/// Equal entries, taken in turn for ever.
 #[derive(Debug)]
 pub(super) struct Ring {
-    base: *mut u8,
-    /// The ring's size in bytes, less one.
-    mask: usize,
+    next: *mut u8,
+    first: *mut u8,
+    end: *mut u8,
     pub entry_size: usize,
     /// Null for a ring in host memory, and for a completion ring that wakes nobody.
     doorbell: *mut u32,
@@ -22,57 +22,84 @@ impl Ring {
     ///
     /// # Safety
     /// The entries and the doorbell, if any, stay mapped as long as the ring is used.
-    pub unsafe fn mapped(base: *mut u8, entries: u32, entry_size: u32, doorbell: *mut u32) -> Option<Self> {
+    pub unsafe fn mapped(first: *mut u8, entries: u32, entry_size: u32, doorbell: *mut u32) -> Option<Self> {
         let known = entries.is_power_of_two() && entry_size.is_power_of_two() && entry_size >= 16;
-        (known && !base.is_null()).then(|| Self {
-            base,
-            mask: entries as usize * entry_size as usize - 1,
-            entry_size: entry_size as usize,
+        let (entry_size, end) = (entry_size as usize, first.wrapping_add(entries as usize * entry_size as usize));
+        (known && !first.is_null()).then(|| Self {
+            next: first,
+            first,
+            end,
+            entry_size,
             doorbell,
             _host_memory: Vec::new(),
         })
     }
 
     pub fn in_host_memory(entries: usize, entry_size: usize) -> Self {
-        let bytes = entries.next_power_of_two() * entry_size;
-        let mut memory = vec![0; bytes / size_of::<u64>()];
-        Self {
-            base: memory.as_mut_ptr().cast(),
-            mask: bytes - 1,
-            entry_size,
-            doorbell: ptr::null_mut(),
-            _host_memory: memory,
+        let mut memory = vec![0; entries.max(1) * entry_size / size_of::<u64>()];
+        let bounds = memory.as_mut_ptr_range();
+        let (first, end) = (bounds.start.cast(), bounds.end.cast());
+        Self { next: first, first, end, entry_size, doorbell: ptr::null_mut(), _host_memory: memory }
+    }
+
+    /// The entry whose turn it is.
+    #[inline(always)]
+    pub fn next(&self) -> *mut u64 {
+        self.next.cast()
+    }
+
+    /// Moves on, and calls `new_lap` if that leads back to the first entry.
+    #[inline(always)]
+    pub fn advance(&mut self, new_lap: impl FnOnce(&Self)) {
+        self.next = self.next.wrapping_add(self.entry_size);
+        if self.next == self.end {
+            rarely();
+            new_lap(self);
+            self.rewind();
         }
     }
 
     #[inline(always)]
-    pub fn bytes(&self) -> usize {
-        self.mask + 1
+    pub fn rewind(&mut self) {
+        self.next = self.first;
     }
 
-    /// The entry that lies `position` bytes along the endless ring.
+    /// How many entries of this lap have had their turn.
     #[inline(always)]
-    pub fn entry(&self, position: usize) -> *mut u64 {
-        self.base.wrapping_add(position & self.mask).cast()
+    pub fn taken(&self) -> usize {
+        (self.next.addr() - self.first.addr()) >> self.entry_size.trailing_zeros()
     }
 
-    /// Whether `position` is the start of a lap.
-    #[inline(always)]
-    pub fn starts_lap(&self, position: usize) -> bool {
-        position & self.mask == 0
+    /// The entry whose turn it was last.
+    pub fn previous(&self) -> *mut u64 {
+        (if self.next == self.first { self.end } else { self.next }).wrapping_sub(self.entry_size).cast()
     }
 
     #[inline(always)]
-    pub fn has_doorbell(&self) -> bool {
-        !self.doorbell.is_null()
+    pub fn entry(&self, index: usize) -> *mut u64 {
+        let entry = self.first.wrapping_add(index * self.entry_size);
+        assert!(entry < self.end);
+        entry.cast()
     }
 
-    /// Does nothing where there is no doorbell.
     #[inline(always)]
-    pub fn ring_doorbell(&self, value: u32) {
-        if self.has_doorbell() {
-            // SAFETY: the doorbell is mapped, by the contract of `mapped`.
-            unsafe { self.doorbell.write_volatile(value) }
-        }
+    pub fn doorbell(&self) -> Option<Doorbell> {
+        ptr::NonNull::new(self.doorbell).map(Doorbell)
     }
 }
+
+/// Used only while its ring lives.
+pub(super) struct Doorbell(ptr::NonNull<u32>);
+
+impl Doorbell {
+    #[inline(always)]
+    pub fn ring(self, value: u32) {
+        // SAFETY: the doorbell is mapped, by the contract of `Ring::mapped`.
+        unsafe { self.0.write_volatile(value) }
+    }
+}
+
+/// Keeps the branch that calls it out of the way.
+#[cold]
+#[inline(always)]
+fn rarely() {}

@@ -100,39 +100,36 @@ fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
 #[derive(Debug)]
 pub(super) struct SendRing {
     ring: Ring,
-    /// In bytes.
-    position: usize,
     /// `ALWAYS`, and this lap's phase.
     control: u64,
     /// Lets the address handle's pointer into a reserved word, in host memory only.
     handle_mask: u64,
-    /// Entries written, and how many of the last of them wait for the doorbell.
-    written: u16,
-    waiting: u16,
-    max_batch: u16,
+    /// Entries written, and entries that the card has been told of.
+    written: u32,
+    announced: u32,
+    max_batch: u32,
 }
 
 impl SendRing {
     pub fn new(ring: Ring, max_batch: u32) -> Self {
         Self {
-            position: 0,
             control: ALWAYS,
-            handle_mask: if ring.has_doorbell() { 0 } else { u64::MAX },
+            handle_mask: if ring.doorbell().is_some() { 0 } else { u64::MAX },
             written: 0,
-            waiting: 0,
-            max_batch: max_batch.clamp(1, u16::MAX.into()) as u16,
+            announced: 0,
+            max_batch: max_batch.max(1),
             ring,
         }
     }
 
     #[inline(always)]
     pub fn has_waiting(&self) -> bool {
-        self.waiting != 0
+        self.written != self.announced
     }
 
     #[inline(always)]
     pub fn batch_is_full(&self) -> bool {
-        self.waiting == self.max_batch
+        self.written.wrapping_sub(self.announced) == self.max_batch
     }
 
     /// Writes one entry in ascending whole words, so that it leaves as one bus transaction.
@@ -165,11 +162,11 @@ impl SendRing {
             route.handle & self.handle_mask,
         ];
 
-        if self.waiting == 0 {
+        if !self.has_waiting() {
             // The last doorbell must reach the card before the next batch does.
             barrier::flush_combined_writes();
         }
-        let (entry, entry_size) = (self.ring.entry(self.position), self.ring.entry_size);
+        let (entry, entry_size) = (self.ring.next(), self.ring.entry_size);
         // SAFETY: the entry is inside the ring and has `entry_size` bytes, at least 64.
         unsafe {
             store(entry, head);
@@ -178,36 +175,35 @@ impl SendRing {
                 store(entry.add(8), tail);
             }
         }
-        self.position = self.position.wrapping_add(entry_size);
-        if self.ring.starts_lap(self.position) {
-            self.control ^= PHASE;
-        }
+        self.ring.advance(|_| self.control ^= PHASE);
         self.written = self.written.wrapping_add(1);
-        self.waiting = self.waiting.wrapping_add(1);
     }
 
     /// Hands the waiting entries to the card. False if they must be relayed instead.
     #[inline(always)]
     pub fn ring_doorbell(&mut self) -> bool {
-        if !self.ring.has_doorbell() {
-            return false;
-        }
+        let Some(doorbell) = self.ring.doorbell() else { return false };
+        let written = self.written;
+        self.announced = written;
         barrier::flush_combined_writes();
-        self.ring.ring_doorbell(self.written.into());
-        self.waiting = 0;
+        doorbell.ring(written & 0xffff);
         true
     }
 
-    /// Reads the waiting entries back, from a ring in host memory.
+    /// Reads the waiting entries back, from a ring in host memory, where each batch starts at the top.
+    #[inline(always)]
     pub fn take_waiting(&mut self) -> impl Iterator<Item = Request<'_>> + Clone {
-        assert!(!self.ring.has_doorbell(), "the card's send ring cannot be read");
-        let waiting = usize::from(std::mem::take(&mut self.waiting));
-        let (ring, end) = (&self.ring, self.position);
-        (0..waiting).map(move |index| {
-            let entry = ring.entry(end.wrapping_sub((waiting - index) * ring.entry_size));
-            // SAFETY: the entry is host memory, which nothing writes while `self` is borrowed.
-            decode(unsafe { &*ptr::slice_from_raw_parts(entry.cast(), ring.entry_size) })
-        })
+        assert!(self.ring.doorbell().is_none(), "the card's send ring cannot be read");
+        let waiting = self.written.wrapping_sub(std::mem::replace(&mut self.announced, self.written));
+        self.ring.rewind();
+        let ring = &self.ring;
+        (0..waiting as usize).map(
+            #[inline(always)]
+            move |index| {
+                // SAFETY: the entry is host memory, which nothing writes while `self` is borrowed.
+                decode(unsafe { &*ptr::slice_from_raw_parts(ring.entry(index).cast(), ring.entry_size) })
+            },
+        )
     }
 }
 
@@ -302,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn entries_in_host_memory_read_back_across_the_wrap() {
+    fn entries_in_host_memory_read_back_as_written() {
         let data: Vec<u8> = (0..80).collect();
         for (entry_size, inline) in [(64, 32), (128, 80)] {
             let mut ring = SendRing::new(Ring::in_host_memory(8, entry_size), 8);

@@ -19,8 +19,20 @@ unsafe impl Send for Buffer {}
 // SAFETY: as for `Send`; a shared `Buffer` only reveals its address and length.
 unsafe impl Sync for Buffer {}
 
-/// What `fi_mr_desc` points to: the provider's own record of a memory region.
-pub type Descriptor = std::sync::Arc<dyn Any + Send + Sync>;
+/// What `fi_mr_desc` points to. The quick paths need nothing of a region but what is here.
+pub struct Descriptor {
+    pub memory: Buffer,
+    pub local_key: u64,
+    pub access: crate::Flags,
+    /// The provider's own record.
+    pub region: std::sync::Arc<dyn Any + Send + Sync>,
+}
+
+impl Descriptor {
+    pub fn new(request: &crate::MemoryRequest, region: std::sync::Arc<dyn crate::MemoryRegion>) -> Self {
+        Self { memory: request.memory, local_key: region.local_key(), access: request.access, region }
+    }
+}
 
 impl Buffer {
     pub const EMPTY: Self = Self { start: std::ptr::null_mut(), len: 0, descriptor: std::ptr::null() };
@@ -57,6 +69,14 @@ impl Buffer {
     pub fn descriptor(&self) -> Option<&Descriptor> {
         // SAFETY: `new`'s caller promised null or a live descriptor.
         unsafe { self.descriptor.as_ref() }
+    }
+
+    /// The descriptor, if the buffer really lies in its region.
+    #[inline(always)]
+    pub fn registration(&self) -> Option<&Descriptor> {
+        let descriptor = self.descriptor()?;
+        let offset = self.start.addr().checked_sub(descriptor.memory.start.addr())?;
+        (self.len <= descriptor.memory.len.checked_sub(offset)?).then_some(descriptor)
     }
 
     /// The part that starts at `offset` and has at most `len` bytes.

@@ -103,26 +103,24 @@ impl CqArray<'_> {
             return false;
         }
         self.room -= 1;
-        let size = self.format as usize;
+        let (next, size, next_source) = (self.next, self.format as usize, self.next_source);
+        self.next = next.wrapping_byte_add(size);
         // SAFETY: `room` was not 0, so `new`'s caller vouches for one more entry of `size` bytes,
         // and for one more source if that pointer is not null.
         unsafe {
-            self.next.write(completion.context.0 as u64);
+            next.write(completion.context.0 as u64);
             if size >= CqFormat::Msg as usize {
-                self.next.add(1).write(completion.flags.bits());
-                self.next.add(2).write(completion.len as u64);
+                next.add(1).cast::<[u64; 2]>().write([completion.flags.bits(), completion.len as u64]);
                 if size >= CqFormat::Data as usize {
-                    self.next.add(3).write(completion.buffer);
-                    self.next.add(4).write(completion.data);
+                    next.add(3).cast::<[u64; 2]>().write([completion.buffer, completion.data]);
                     if size >= CqFormat::Tagged as usize {
-                        self.next.add(5).write(completion.tag);
+                        next.add(5).write(completion.tag);
                     }
                 }
             }
-            self.next = self.next.byte_add(size);
-            if !self.next_source.is_null() {
-                self.next_source.write(completion.source);
-                self.next_source = self.next_source.add(1);
+            if !next_source.is_null() {
+                next_source.write(completion.source);
+                self.next_source = next_source.add(1);
             }
         }
         true

@@ -87,9 +87,13 @@ pub struct MemoryRequest {
     pub dmabuf: Option<(RawFd, u64)>,
 }
 
-/// `fi_mr_desc` gives a pointer to this same `Arc`, as a [`crate::Descriptor`].
+/// `fi_mr_desc` gives a [`crate::Descriptor`] that holds this same `Arc`.
 pub trait MemoryRegion: Any + Send + Sync {
     fn key(&self) -> u64;
+    /// The card's key for local use.
+    fn local_key(&self) -> u64 {
+        0
+    }
     /// Counts remote accesses, for `FI_RMA_EVENT`.
     fn bind_counter(&self, counter: &Arc<dyn Counter>, events: Flags) -> Result<()>;
     /// From here on the memory is the application's again.

@@ -41,6 +41,7 @@ pub(super) unsafe fn buffer(start: *const c_void, len: usize, descriptor: *const
     Ok(unsafe { Buffer::new(start, len, descriptor) })
 }
 
+#[cold]
 #[inline(always)]
 fn refuse_null(len: usize) -> Result<()> {
     if len == 0 { Ok(()) } else { Err(null_pointer()) }

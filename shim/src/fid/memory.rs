@@ -103,9 +103,11 @@ entries!(
         if attributes.is_null() {
             return Err(null_pointer());
         }
-        let region = domain.domain.register(&read_request(domain, attributes, flags)?)?;
+        let request = read_request(domain, attributes, flags)?;
+        let region = domain.domain.register(&request)?;
         let fid = sys::fid_mr { key: region.key(), ..Default::default() };
-        let state = MrState { descriptor: region.clone(), region, counters: Mutex::default() };
+        let state =
+            MrState { descriptor: Descriptor::new(&request, region.clone()), region, counters: Mutex::default() };
         *opened = Object::open(fid, state, &domain.claim, (*attributes).context);
         (**opened).mem_desc = (&raw const Object::<MrState>::of(*opened).descriptor).cast_mut().cast();
         Ok(0)

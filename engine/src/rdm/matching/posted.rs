@@ -97,6 +97,29 @@ impl PostedQueue {
         self.fresh.push_back(posted);
     }
 
+    /// Whether `push` need not allocate.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.fresh.len() != self.fresh.capacity()
+    }
+
+    /// Takes the oldest receive of all, if it matches and is `suitable`.
+    #[inline(always)]
+    pub fn pop_oldest_if(&mut self, envelope: Envelope, suitable: impl FnOnce(&Posted) -> bool) -> Option<Posted> {
+        if !self.indexed.is_empty() {
+            return None;
+        }
+        let oldest = self.fresh.front()?;
+        if oldest.pattern.matches(envelope) && suitable(oldest) { self.fresh.pop_front() } else { None }
+    }
+
+    /// Takes the oldest receive that matches, if it is `suitable`.
+    #[inline(always)]
+    pub fn pop_if(&mut self, envelope: Envelope, suitable: impl FnOnce(&Posted) -> bool) -> Option<Posted> {
+        let (place, _) = self.find(envelope).filter(|(_, posted)| suitable(posted))?;
+        self.remove(place)
+    }
+
     /// The oldest receive that matches.
     #[inline(always)]
     pub fn find(&mut self, envelope: Envelope) -> Option<(Place, &mut Posted)> {

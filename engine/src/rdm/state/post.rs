@@ -6,7 +6,7 @@ use shim::{
 };
 
 use super::{State, on_lane};
-use crate::memory::{copy, total_len};
+use crate::memory::{apart, copy, total_len};
 use crate::rdm::core::Core;
 use crate::rdm::matching::Posted;
 use crate::rdm::outbound::{Outbound, Payload, Request};
@@ -74,7 +74,11 @@ impl<T: Transport> State<T> {
         {
             return Ok(());
         }
-        self.send_general(&message)
+        apart(
+            message.buffers,
+            #[inline(always)]
+            |buffers| self.send_general(&Message { buffers, ..message }),
+        )
     }
 
     #[inline(never)]
@@ -94,11 +98,15 @@ impl<T: Transport> State<T> {
         if matches!(rma.remote, [remote] if remote.len == len as u64)
             && self.core.injectable(rma.flags, len)
             && let Some((id, lane)) = self.core.quick_route(rma.peer, 0)
-            && on_lane!(self, lane, |link| self.core.write_whole(link, id, &rma, len)) == Some(Ok(()))
+            && on_lane!(self, lane, |link| self.core.write_whole::<_, true>(link, id, &rma, len)) == Some(Ok(()))
         {
             return Ok(());
         }
-        self.write_general(&rma)
+        rma_apart(
+            rma,
+            #[inline(always)]
+            |rma| self.write_general(rma),
+        )
     }
 
     #[inline(never)]
@@ -110,7 +118,7 @@ impl<T: Transport> State<T> {
         }
         self.post(
             draft,
-            |state, id, lane| on_lane!(state, lane, |link| state.core.write_whole(link, id, rma, len)),
+            |state, id, lane| on_lane!(state, lane, |link| state.core.write_whole::<_, false>(link, id, rma, len)),
             |core| (Request::Write, core.payload(rma.buffers, rma.flags)),
         )
     }
@@ -152,7 +160,11 @@ impl<T: Transport> State<T> {
         {
             return Ok(());
         }
-        self.read_general(&rma)
+        rma_apart(
+            rma,
+            #[inline(always)]
+            |rma| self.read_general(rma),
+        )
     }
 
     #[inline(never)]
@@ -260,11 +272,17 @@ impl<T: Transport> State<T> {
             && core.config.takes_receives
             && !receive.flags.intersects(SPECIAL)
             && core.unexpected.queues[kind].is_empty()
+            && let Ok(source) = source_of(&receive, core.config.caps)
+            && core.posted[kind].has_room()
         {
-            core.posted[kind].push(Posted::plain(&receive, source_of(&receive, core.config.caps)?, buffer));
+            core.posted[kind].push(Posted::plain(&receive, source, buffer));
             return Ok(());
         }
-        self.receive_general(&receive)
+        apart(
+            receive.buffers,
+            #[inline(always)]
+            |buffers| self.receive_general(&Receive { buffers, ..receive }),
+        )
     }
 
     #[inline(never)]
@@ -285,6 +303,21 @@ impl<T: Transport> State<T> {
         self.flush();
         Ok(())
     }
+}
+
+#[inline(always)]
+fn rma_apart(rma: Rma<'_>, slow_path: impl FnOnce(&Rma<'_>) -> Result<()>) -> Result<()> {
+    apart(
+        rma.buffers,
+        #[inline(always)]
+        |buffers| {
+            apart(
+                rma.remote,
+                #[inline(always)]
+                |remote| slow_path(&Rma { buffers, remote, ..rma }),
+            )
+        },
+    )
 }
 
 fn remote_len(remote: &[RemoteSpan]) -> usize {
