@@ -97,7 +97,8 @@ impl<Q: Queue> Seat<Q> {
         let state = &mut *self.hub.state.lock();
         let State { members, queue, .. } = state;
         let Some(member) = members.get(self.index) else { return Err(Error::BAD_STATE) };
-        let mut connected = Q::CONNECTED;
+        // A constant has nothing to drop, and saying so keeps this out of memory.
+        let mut connected = std::mem::ManuallyDrop::new(Q::CONNECTED);
         let route = match Q::CONNECTED {
             Some(_) => connected.as_mut(),
             None => member.routes.get_mut(request.peer as usize).and_then(Option::as_mut),

@@ -14,6 +14,7 @@ mod atomics;
 mod completions;
 mod counters;
 mod device_faults;
+mod efa;
 mod error_entries;
 mod in_order;
 mod interop;

@@ -54,6 +54,7 @@ fn recipe(link: &str) -> (&'static str, &'static [(&'static str, &'static str)])
         "srd_scrambled" => ("--generation 2 --scramble", &[CARD_ONLY]),
         "card_and_host" => ("--generation 2 --reorder 13", &[]),
         "local" => ("", &[("FI_EFA_IFACE", "local")]),
+        _ if link.starts_with("efa") => crate::efa::recipe(link),
         _ if link.starts_with("rc") => crate::verbs::recipe(link),
         _ => panic!("no link is called {link}"),
     }

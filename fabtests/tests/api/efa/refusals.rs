@@ -1,0 +1,93 @@
+//! Peers that have no receive buffer (RNR), and a queue pair that fails.
+
+use crate::harness::*;
+
+scenarios! { [efa_few_buffers]:
+    a_stalled_peer_holds_up_no_other,
+    a_sleeping_sender_still_resends,
+    without_resource_management_a_refusal_is_an_error,
+}
+scenarios!([efa, efa_relayed]: a_failed_queue_pair_ends_every_operation_once);
+
+/// Sends to a peer that is not polling, until the provider takes no more. Each takes a large slot.
+fn saturate(node: &Node, to: fi_addr_t) -> u64 {
+    let out = Buf::new(4096);
+    (0..).find(|&index| node.ep.tinjectdata(out, index, to, 1).is_err_and(|error| error.is_again())).unwrap()
+}
+
+fn receive_in_order(peer: &Peer, count: u64) {
+    let into = inbox(4096);
+    for index in 0..count {
+        peer.trecv(into, 1, 1);
+        assert_eq!(peer.received().data, index);
+    }
+}
+
+fn a_stalled_peer_holds_up_no_other() {
+    let ((a, stalled), other) = (pair(), peer());
+    let to_other = a.meet(&other).unwrap();
+    stalled.paused.set(true);
+    let count = saturate(&a, OTHER);
+    assert!(count > 8);
+    PROTOCOL_SIZES.into_iter().for_each(|size| _ = a.deliver(to_other, &other, size));
+    stalled.paused.set(false);
+    receive_in_order(&stalled, count);
+}
+
+fn a_sleeping_sender_still_resends() {
+    let safe = hints(0).with(|hints| hints.domain_mut().threading = FI_THREAD_SAFE);
+    let a = Node::open(&find(&safe), &Setup { wait_obj: FI_WAIT_FD, one_cq: true, ..Setup::default() }).unwrap();
+    let b = peer();
+    a.meet(&b).and(b.meet(&a)).unwrap();
+    let (count, last) = (saturate(&a, OTHER), word(7));
+    a.ep.tsend(last, OTHER, 2, 9).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut descriptor = libc::pollfd { fd: a.tx.wait_fd().unwrap(), events: libc::POLLIN, revents: 0 };
+            while a.tx.next().unwrap().map(Outcome::unwrap).is_none() {
+                if a.fabric.trywait(&[&a.tx]).is_ok() {
+                    // SAFETY: one valid pollfd.
+                    assert_eq!(unsafe { libc::poll(&mut descriptor, 1, deadline().as_millis() as i32) }, 1);
+                }
+            }
+            // Injects that came before the last message may still be waiting their turn.
+            while a.tx.wait(100).unwrap().is_none() && last.word(0) != 0 {}
+        });
+        std::thread::sleep(std::time::Duration::from_millis(30));
+        receive_in_order(&b, count);
+        let into = inbox(8);
+        b.trecv(into, 2, 1);
+        assert_eq!((b.received().len, into.word(0)), (8, 7));
+        last.fill(0);
+    });
+}
+
+fn without_resource_management_a_refusal_is_an_error() {
+    let unmanaged = hints(0).with(|hints| hints.domain_mut().resource_mgmt = FI_RM_DISABLED);
+    let (a, b) = pair_with(&unmanaged, Setup::default());
+    b.paused.set(true);
+    let out = word(1);
+    let failure = (0..9).find_map(|context| {
+        a.tsend(out, 1, context);
+        a.send_outcome().err()
+    });
+    let failure = failure.expect("the ninth finds no buffer");
+    assert_eq!((failure.entry.context, failure.err, failure.prov_errno), (8, FI_ENORX, 10));
+}
+
+fn a_failed_queue_pair_ends_every_operation_once() {
+    const COUNT: usize = 20;
+    let (a, b) = pair();
+    a.deliver(OTHER, &b, 8);
+    linger();
+    b.paused.set(true);
+    inject_fault("before,op=send,at=5,status=2");
+    a.trecv(inbox(8), 1, 99);
+    (0..COUNT).for_each(|context| a.tsend(outbox(1, 100), 1, context));
+    let mut outcomes: Vec<_> = (0..COUNT).map(|_| a.send_outcome()).collect();
+    outcomes.sort_by_key(context_of);
+    assert!(outcomes.iter().map(context_of).eq(0..COUNT) && outcomes.iter().any(Outcome::is_err));
+    assert_eq!(a.receive_outcome().unwrap_err().entry.context, 99);
+    assert!(!a.ep.tsend(word(1), OTHER, 1, 1).unwrap_err().is_again());
+    a.assert_quiet();
+}
