@@ -88,7 +88,7 @@ fn naps_first(case: &Case, meeting: &Meeting) -> bool {
 fn await_server(server: &mut Process, meeting: &Meeting) -> Result<bool> {
     let mut opened = None;
     while server.is_running()? {
-        if listens_on_tcp(meeting)? {
+        if fs::read_to_string("/proc/net/tcp")?.lines().any(|line| meeting.is_listener(line)) {
             return Ok(true);
         }
         if meeting.in_band && server.log()?.contains("Opened fabric") {
@@ -100,12 +100,6 @@ fn await_server(server: &mut Process, meeting: &Meeting) -> Result<bool> {
         sleep(POLL);
     }
     Ok(false)
-}
-
-fn listens_on_tcp(meeting: &Meeting) -> Result<bool> {
-    const LISTEN: &str = " 00000000:0000 0A ";
-    let local = format!(" {:08X}:", u32::from_ne_bytes(meeting.address.octets()));
-    Ok(fs::read_to_string("/proc/net/tcp")?.lines().any(|line| line.contains(&local) && line.contains(LISTEN)))
 }
 
 fn listens_on_rdma_cm() -> Result<bool> {
@@ -132,7 +126,7 @@ fn await_all(processes: &mut [Process], shape: Shape) -> Result<()> {
 
 /// The end of a program's output, without libfabric's chatter unless all is asked for.
 fn excerpt(log: &str, everything: bool) -> String {
-    const LINES: usize = 60;
+    const LINES: usize = 25;
     if everything {
         return log.into();
     }

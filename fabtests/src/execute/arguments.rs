@@ -15,11 +15,11 @@ const GUEST_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const RANKS: usize = 3;
 
 pub struct Meeting {
-    pub address: Ipv4Addr,
+    address: Ipv4Addr,
     /// Whether the provider resolves the address itself. Otherwise fabtests swaps names over TCP.
     pub in_band: bool,
     shape: Shape,
-    listen_flag: &'static str,
+    listen: String,
     ports: [u16; 2],
     common: Vec<String>,
 }
@@ -30,7 +30,8 @@ impl Meeting {
         let in_band = in_guest && case.endpoint() != Some(Endpoint::Dgram);
         // A loopback address of its own keeps a case apart from all others, even where a program's port is fixed.
         let address = if in_guest { GUEST_ADDRESS } else { Ipv4Addr::from(0x7f80_0000 | std::process::id()) };
-        let listeners = [TcpListener::bind((address, 0))?, TcpListener::bind((address, 0))?];
+        let free_port = || TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0));
+        let listeners = [free_port()?, free_port()?];
         let ports = [listeners[0].local_addr()?.port(), listeners[1].local_addr()?.port()];
 
         let own = own_address(route).unwrap_or(address.to_string());
@@ -42,15 +43,25 @@ impl Meeting {
             common.extend(["-p".into(), route.provider.into()]);
             common.extend(route.fabric.iter().flat_map(|&fabric| ["-f".into(), fabric.into()]));
         }
-        for [flag, value] in economies(case, in_guest) {
+        for [flag, value] in economies(case, route) {
             if !common.iter().any(|word| word == flag) {
                 common.extend([flag.into(), value.into()]);
             }
         }
-        // This program hands `-s` to the provider even when names are swapped over TCP.
-        let listen_flag =
-            if case.program() == "fi_multi_ep" && !in_band && route.stack == Stack::New { "-O" } else { "-s" };
-        Ok(Self { address, in_band, shape: case.shape, listen_flag, ports, common })
+        // Even when names are swapped over TCP, fabtests 1.17 hands `-s` to the provider, and so does fi_multi_ep.
+        let listen = match (in_guest, route.stack, case.program()) {
+            (false, Stack::Old, _) => String::new(),
+            (false, Stack::New, "fi_multi_ep") => format!("-O {address}"),
+            _ => format!("-s {address}"),
+        };
+        Ok(Self { address, in_band, shape: case.shape, listen, ports, common })
+    }
+
+    /// Whether a line of /proc/net/tcp is the server's listener.
+    pub fn is_listener(&self, line: &str) -> bool {
+        let on_address = format!(" {:08X}:", u32::from_ne_bytes(self.address.octets()));
+        let on_port = format!(" 00000000:{:04X} ", self.ports[0]);
+        line.contains(" 00000000:0000 0A ") && (line.contains(&on_address) || line.contains(&on_port))
     }
 
     pub fn processes(&self) -> usize {
@@ -63,12 +74,12 @@ impl Meeting {
 
     /// Rank 0 is the server.
     pub fn arguments(&self, rank: usize) -> Vec<String> {
-        let Self { address, listen_flag, ports: [port, control], .. } = self;
+        let Self { address, listen, ports: [port, control], .. } = self;
         let exchange = if self.in_band { String::new() } else { format!("-E={port}") };
         let rest = match (self.shape, rank) {
             (Shape::Alone | Shape::Refused, _) => String::new(),
             (Shape::Ranks, _) => format!("-n {RANKS} -s {address}"),
-            (Shape::Pair, 0) => format!("{exchange} {listen_flag} {address}"),
+            (Shape::Pair, 0) => format!("{exchange} {listen}"),
             (Shape::Pair, _) if self.in_band => format!("-s {address} {address}"),
             (Shape::Pair, _) => format!("{exchange} {address}"),
             (Shape::Ubertest, 0) => format!("{exchange} -x -q {control} -s {address}"),
@@ -80,18 +91,19 @@ impl Meeting {
 
 /// Options for a case that lacks them. Left alone, a program clears and registers 64 buffers of 8 MiB each way,
 /// which takes seconds, and which Soft-RoCE refuses.
-fn economies(case: &Case, in_guest: bool) -> Vec<[&'static str; 2]> {
+fn economies(case: &Case, route: &Route) -> Vec<[&'static str; 2]> {
     const LARGE: [&str; 2] = ["-S", "70000"];
     let window = match case.program() {
         "fi_rdm_atomic" | "fi_inject_test" | "fi_msg_inject" => return vec![["-S", "64"]],
-        "fi_flood" | "fi_bw" | "fi_multi_ep" => return vec![LARGE],
+        "fi_flood" | "fi_bw" => return vec![LARGE],
+        "fi_multi_ep" if route.stack == Stack::New => return vec![LARGE],
         "fi_multinode" => return vec![["-I", "3"]],
         "fi_cq_test" => return vec![["-L", "32"]],
         program if program.ends_with("_pingpong") => ["-W", "1"],
         program if program.ends_with("_bw") && !case.line.contains(" -S ") => ["-W", "8"],
         _ => return Vec::new(),
     };
-    if in_guest { vec![window, LARGE] } else { vec![window] }
+    if route.device == Device::Guest { vec![window, LARGE] } else { vec![window] }
 }
 
 /// EFA's node names are GIDs, not IP addresses.

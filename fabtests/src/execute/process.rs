@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::outcome::TIMED_OUT;
 use crate::route::{Device, Maker, Route};
@@ -33,6 +34,7 @@ impl Process {
         // it leads a process group, passes SIGTERM on to all of it, and follows that with SIGKILL.
         let mut command = Command::new("setpriv");
         command.args(["--pdeathsig", "TERM", "timeout", "--kill-after=2", "0"]);
+        command.args(["taskset", "--cpu-list", &cpu_for(rank)?.to_string()]);
         if let Device::Softnic { hosts, .. } = route.device {
             command.arg(places::build().join("softnic")).args(["--host", &(rank % hosts).to_string()]);
         }
@@ -95,4 +97,10 @@ impl Process {
     pub fn log(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
     }
+}
+
+/// On a busy machine the scheduler puts both pollers on one CPU, where each message waits for a time slice.
+fn cpu_for(rank: usize) -> Result<usize> {
+    let allowed = sched_getaffinity(None)?;
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).cycle().nth(rank).context("no CPU is allowed")
 }
