@@ -21,6 +21,7 @@ mod interop;
 mod matching;
 mod messages;
 mod multi_recv;
+mod negotiation;
 mod ordering;
 mod peer_death;
 mod pressure;
