@@ -11,6 +11,7 @@ mod crossing;
 mod launch;
 mod measure;
 mod meter;
+mod mpi;
 mod protocol;
 mod report;
 mod worker;
@@ -30,7 +31,7 @@ pub use worker::work;
 #[derive(clap::Args)]
 pub struct Options {
     /// Cases to run, as leading parts of their names. A part may be `*` or a list, as in
-    /// `cost/*/tsend/8,4096`. The suites are cost, memory, host, sweep and net
+    /// `cost/*/tsend/8,4096`. The suites are cost, memory, host, sweep, net and mpi
     #[arg(default_values = ["cost", "memory", "host"])]
     cases: Vec<String>,
     /// Print the names of the cases instead of running them
@@ -74,6 +75,9 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<()> {
     if let Some(address) = options.serve {
         return launch::serve(options, address);
+    }
+    if mpi::is_chosen(options) {
+        return mpi::run(options);
     }
     let mut cases = catalogue::all();
     for pattern in &options.cases {
