@@ -90,17 +90,24 @@ static void wildcards_and_probes(void)
 	}
 }
 
-static void cancel_and_truncate(void)
+static void cancellation(void)
 {
 	MPI_Request request;
 	MPI_Status status;
-	int cancelled, class, out[8] = {0}, in[8] = {-1, -1, -1, -1, -1};
+	int cancelled, in;
 
-	MPI_Irecv(in, 1, MPI_INT, previous, 9, WORLD, &request);
+	MPI_Irecv(&in, 1, MPI_INT, previous, 9, WORLD, &request);
 	MPI_Cancel(&request);
 	MPI_Wait(&request, &status);
 	MPI_Test_cancelled(&status, &cancelled);
 	REQUIRE(cancelled);
+}
+
+static void truncation(void)
+{
+	MPI_Request request;
+	MPI_Status status;
+	int class, out[8] = {0}, in[8] = {-1, -1, -1, -1, -1};
 
 	MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
 	MPI_Isend(out, 8, MPI_INT, next, 10, WORLD, &request);
@@ -160,11 +167,13 @@ static void atomics(void)
 		MPI_Win_flush(0, window);
 		tickets += old;
 	}
-	MPI_Compare_and_swap(&me, &nobody, &old, MPI_LONG, 0, OWNER, window);
+	/* Open MPI 4.1 crashes, on any provider, when a rank does this to itself. */
+	if (rank != 0)
+		MPI_Compare_and_swap(&me, &nobody, &old, MPI_LONG, 0, OWNER, window);
 	MPI_Win_unlock_all(window);
 	MPI_Win_free(&window);
 
-	long mine[2] = {tickets, old == nobody}, all[2], issued = ROUNDS * ranks;
+	long mine[2] = {tickets, rank != 0 && old == nobody}, all[2], issued = ROUNDS * ranks;
 	MPI_Allreduce(mine, all, 2, MPI_LONG, MPI_SUM, WORLD);
 	REQUIRE(all[0] == issued * (issued - 1) / 2 && all[1] == 1);
 	REQUIRE(rank != 0 || memory[TOTAL] == ROUNDS * ranks * (ranks + 1) / 2);
@@ -187,10 +196,12 @@ static void threads(void)
 	MPI_Comm_free(&comm);
 }
 
-/* With the argument "threads", it asks for MPI_THREAD_MULTIPLE, and so the provider for FI_THREAD_SAFE. */
+/* With the argument "threads", it asks for MPI_THREAD_MULTIPLE, and so the provider for FI_THREAD_SAFE.
+ * With "messages", it leaves out the one-sided calls. */
 int main(int argc, char **argv)
 {
-	int wanted = argc > 1 && strcmp(argv[1], "threads") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
+	const char *mode = argc > 1 ? argv[1] : "";
+	int wanted = strcmp(mode, "threads") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
 	MPI_Init_thread(&argc, &argv, wanted, &given);
 	MPI_Comm_rank(WORLD, &rank);
 	MPI_Comm_size(WORLD, &ranks);
@@ -200,10 +211,13 @@ int main(int argc, char **argv)
 	ring(WORLD, 1);
 	ring(WORLD, 0);
 	wildcards_and_probes();
-	cancel_and_truncate();
+	cancellation();
+	truncation();
 	collectives();
-	puts_and_gets();
-	atomics();
+	if (strcmp(mode, "messages") != 0) {
+		puts_and_gets();
+		atomics();
+	}
 	if (wanted == MPI_THREAD_MULTIPLE)
 		threads();
 
