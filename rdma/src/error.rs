@@ -27,7 +27,7 @@ impl Error {
     }
 
     /// Reads a verb's status: 0, an `errno` of either sign, or -1 with `errno` set.
-    #[inline]
+    #[inline(always)]
     pub fn check(call: &'static str, status: c_int) -> Result<()> {
         match status {
             0 => Ok(()),

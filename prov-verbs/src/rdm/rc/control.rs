@@ -14,7 +14,7 @@ use crate::rdm::address::EndpointAddress;
 use crate::rdm::cards::Card;
 
 pub const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// A wait this much longer than planned means that this process was stopped, not that the peer was silent.
 const OVERSLEEP: Duration = Duration::from_secs(2);
 pub const FIRST_DWELL: Duration = Duration::from_secs(2);
@@ -31,7 +31,7 @@ pub struct Round<'a> {
 impl State {
     /// Returns when it must next be called.
     pub fn serve(&mut self, round: Round<'_>) -> Option<Instant> {
-        let room = self.room;
+        let room = self.supplies.room;
         self.set_all_aside();
         round.events.iter().for_each(|&(lane, event)| self.take_event(lane, event));
         self.leave_failed_cards();
@@ -49,7 +49,7 @@ impl State {
         attended.retain(|&index| self.due(index).is_some());
         self.attended.append(&mut attended);
 
-        if self.room != room || !self.notices.is_empty() || self.breakdown.is_some() {
+        if self.supplies.room != room || !self.notices.is_empty() || self.breakdown.is_some() {
             // The counter cannot fill, since `arm` empties it.
             let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
         }
@@ -65,13 +65,13 @@ impl State {
     }
 
     fn on_lane(&self, lane: usize) -> Vec<u32> {
-        self.lanes[lane].connections.values().copied().collect()
+        self.lanes[lane].connections().collect()
     }
 
     fn take_event(&mut self, lane: usize, event: EventKind) {
         match event {
             EventKind::QueuePairFailed(number) => {
-                if let Some(&index) = self.lanes[lane].connections.get(&number) {
+                if let Some(index) = self.lanes[lane].connection(number) {
                     self.report_break(index, "its queue pair failed", 0);
                 }
             }
@@ -137,8 +137,7 @@ impl State {
         let waited = now.saturating_duration_since(attempt.last).min(attempt.pause + OVERSLEEP);
         let dwell = attempt.dwell;
         let connection = &mut self.connections[index as usize];
-        connection.silence += waited;
-        connection.lane_silence += waited;
+        connection.add_silence(waited);
         if connection.silence >= self.config.timeout {
             let fault = self.timeout_fault(index);
             return self.lose(index, None, fault);
@@ -195,9 +194,12 @@ impl State {
 
     /// Makes sure that a completion will come for all that the connection holds.
     pub fn mark(&mut self, index: u32) {
-        let is_covered = self.connections[index as usize].image.iter().next_back().is_some_and(|entry| !entry.quiet);
-        if !is_covered && self.has_room(index) {
-            self.enqueue(index, Entry::new(Kind::Marker, Token::default()), false);
+        let connection = &mut self.connections[index as usize];
+        let is_covered = connection.image.iter().next_back().is_some_and(|entry| !entry.quiet);
+        if !is_covered && connection.has_room(self.config.depth, self.supplies.room) {
+            self.supplies.room -= 1;
+            let outcome = connection.enqueue(index, Entry::new(Kind::Marker, Token::default()), false);
+            self.follow_up(index, outcome, false);
         }
     }
 

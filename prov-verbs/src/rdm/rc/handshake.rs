@@ -7,7 +7,7 @@ use engine::Token;
 use rdma::{ConnectionSpec, PathOptions, sys};
 use shim::{Error, Fault};
 
-use super::connection::{Pieces, request, work_id};
+use super::connection::{NO_PIECES, request, work_id};
 use super::control::{CHECK_EVERY, FIRST_PAUSE};
 use super::image::{Entry, Kind};
 use super::mailbox::{Letter, Mail};
@@ -16,8 +16,6 @@ use super::state::State;
 use crate::rdm::address::EndpointAddress;
 use crate::rdm::cards::Card;
 
-/// A connection that breaks again this soon, having carried nothing, never recovered.
-const RELAPSE: Duration = Duration::from_secs(10);
 const DRAIN_PAUSE: Duration = Duration::from_micros(50);
 const DRAIN_TRIES: u32 = 1000;
 const MOST_READS: i32 = 16;
@@ -94,6 +92,9 @@ impl State {
             self.lose(index, None, Fault::new(Error::PROTOCOL, "the two sides disagree on what has arrived"));
             return false;
         };
+        if !ended.is_empty() {
+            self.connections[index as usize].end_silence();
+        }
         self.end(index, ended, &self.device_fault());
 
         let (own, connection) = (self.message(index), &self.connections[index as usize]);
@@ -121,11 +122,14 @@ impl State {
         if connection.session.stage == Stage::Established && !connection.is_open {
             let (card, held) = (self.cards[connection.session.lane()].rail.name(), connection.image.len());
             if connection.established.is_some() || connection.session.lane() != 0 {
-                log::warn!("the connection to {} is back, on {card}; {held} requests follow", connection.address);
+                log::warn!("the connection to {} is back, on {card}. Requests to post: {held}", connection.address);
             }
             let count = if connection.established.is_some() { &self.tally.recoveries } else { &self.tally.connections };
             count.fetch_add(1, Relaxed);
-            (connection.is_open, connection.attempt) = (true, None);
+            connection.is_open = true;
+            if let Some(attempt) = connection.attempt.take() {
+                connection.add_silence(attempt.last.elapsed().min(attempt.pause));
+            }
             (connection.established, connection.was_refused) = (Some((Instant::now(), connection.image.head())), false);
             if connection.peer.is_none() {
                 self.attempt(index).due += CHECK_EVERY;
@@ -152,10 +156,10 @@ impl State {
         let attempt = self.attempt(index);
         attempt.due = Instant::now() + attempt.pause;
         // The one more is for the drain marker.
-        match self.lanes[lane].queue_pair(self.config.depth + 1) {
+        match self.lanes[lane].queue_pair(index, self.config.depth + 1) {
             Ok(queue_pair) => {
-                self.lanes[lane].connections.insert(queue_pair.number(), index);
-                self.connections[index as usize].queue_pair = Some(queue_pair);
+                let connection = &mut self.connections[index as usize];
+                (connection.queue_pair, connection.inline) = (Some(queue_pair), self.lanes[lane].inline);
                 self.is_unusual = true;
             }
             Err(error) => self.postpone(index, &error),
@@ -169,20 +173,17 @@ impl State {
         let (lane, stage) = (connection.session.lane(), connection.session.stage);
         let Some(queue_pair) = connection.queue_pair.take() else { return };
         if stage == Stage::Established {
-            let relapse = connection.established.filter(|&(when, head)| {
-                let is_stuck = head == connection.image.head() && !connection.image.is_empty();
-                is_stuck && !connection.was_refused && when.elapsed() < RELAPSE
-            });
-            (connection.silence, connection.lane_silence) = relapse.map_or_else(Default::default, |(when, _)| {
-                (connection.silence + when.elapsed(), connection.lane_silence + when.elapsed())
-            });
+            match connection.relapse() {
+                Some(time) => connection.add_silence(time),
+                None => connection.end_silence(),
+            }
             if let Some(attempt) = &mut connection.attempt {
                 (attempt.last, attempt.pause) = (Instant::now(), FIRST_PAUSE);
             }
         }
         if stage > Stage::Offered {
             let id = work_id(index, connection.image.drain_number());
-            let mut pieces = Pieces::new();
+            let mut pieces = NO_PIECES;
             let mut marker = request(&Entry::new(Kind::Marker, Token::default()), id, lane, 0, &mut pieces);
             let stopped = queue_pair.set_state(sys::ibv_qp_state::IBV_QPS_ERR);
             // SAFETY: the marker names no memory.
@@ -199,6 +200,6 @@ impl State {
         let number = queue_pair.number();
         drop(queue_pair);
         self.set_aside(lane);
-        self.lanes[lane].connections.remove(&number);
+        self.lanes[lane].forget(number);
     }
 }

@@ -3,16 +3,15 @@
 //! A failed completion proves nothing: the bytes may have landed and the acknowledgement been lost.
 //! So entries stay here until they succeed, or until the peer has said how many messages it took.
 
-use std::collections::VecDeque;
-
 use engine::Token;
 use rdma::{Operation, Remote};
 
 use super::pool::Slot;
 use crate::rdm::cards::lane_key;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
+    #[default]
     Send,
     WriteWithData,
     Write,
@@ -28,7 +27,7 @@ pub struct Place {
     pub keys: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Entry {
     pub kind: Kind,
     pub token: Token,
@@ -49,8 +48,7 @@ pub struct Entry {
 impl Entry {
     #[inline(always)]
     pub fn new(kind: Kind, token: Token) -> Self {
-        let (local, remote) = Default::default();
-        Self { kind, token, copy: None, copy_len: 0, local, local_len: 0, remote, data: 0, quiet: false, refusal: 0 }
+        Self { kind, token, ..Self::default() }
     }
 
     /// Whether the peer sees it arrive, and counts it.
@@ -118,31 +116,39 @@ pub enum Fate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Disagreement;
 
+/// Entries are numbered modulo 2^32.
 #[derive(Debug, Default)]
 pub struct Image {
-    entries: VecDeque<Entry>,
-    /// The first so many have been given to the queue pair.
-    posted: usize,
+    /// Its length is 0 or a power of two, and doubles when it is full.
+    ring: Vec<Entry>,
     /// The number of the first entry.
     head: u32,
+    len: u32,
+    /// The first so many have been given to the queue pair.
+    posted: u32,
     /// Counted entries that have left as done, modulo 2^32.
     confirmed: u32,
     /// The first so many are known to have succeeded, since a later one was the first to fail.
-    ahead_of_failure: Option<usize>,
+    ahead_of_failure: Option<u32>,
 }
 
 impl Image {
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.len as usize
     }
 
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.len == 0
+    }
+
+    #[inline(always)]
+    fn place(&self, at: u32) -> usize {
+        self.head.wrapping_add(at) as usize & self.ring.len().wrapping_sub(1)
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Entry> {
-        self.entries.iter()
+        (0..self.len).map(|at| &self.ring[self.place(at)])
     }
 
     pub fn head(&self) -> u32 {
@@ -151,82 +157,105 @@ impl Image {
 
     #[inline(always)]
     pub fn next_number(&self) -> u32 {
-        self.head.wrapping_add(self.entries.len() as u32)
+        self.head.wrapping_add(self.len)
     }
 
     #[inline(always)]
     pub fn is_all_posted(&self) -> bool {
-        self.posted == self.entries.len()
+        self.posted == self.len
     }
 
     /// Only an image that is all posted takes another entry that is.
     #[inline(always)]
     pub fn push(&mut self, entry: Entry, is_posted: bool) {
-        self.entries.push_back(entry);
-        self.posted += usize::from(is_posted);
+        if self.len() == self.ring.len() {
+            self.grow();
+        }
+        let place = self.place(self.len);
+        self.ring[place] = entry;
+        self.len += 1;
+        self.posted += u32::from(is_posted);
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let entries = self.take_all();
+        self.ring.resize_with((2 * self.ring.len()).max(4), Entry::default);
+        entries.into_iter().for_each(|entry| self.push(entry, false));
+    }
+
+    fn take_all(&mut self) -> Vec<Entry> {
+        let len = std::mem::take(&mut self.len);
+        let take = |at| {
+            let place = self.place(at);
+            std::mem::take(&mut self.ring[place])
+        };
+        (0..len).map(take).collect()
     }
 
     /// Up to `most` of the entries that wait, with their numbers. They count as posted from here on.
     pub fn post(&mut self, most: usize) -> impl Iterator<Item = (u32, &Entry)> {
-        let (start, head) = (self.posted, self.head);
-        self.posted = self.entries.len().min(start + most);
-        (start..)
-            .zip(self.entries.range(start..self.posted))
-            .map(move |(at, entry)| (head.wrapping_add(at as u32), entry))
+        let start = self.posted;
+        self.posted = self.len.min(start + most as u32);
+        let image = &*self;
+        (start..image.posted).map(|at| (image.head.wrapping_add(at), &image.ring[image.place(at)]))
     }
 
-    /// Takes the first entry, if the success of entry `number` covers it.
+    /// Removes the first entry, if the success of entry `number` covers it. The caller frees its slot.
     #[inline(always)]
-    pub fn retire(&mut self, number: u32) -> Option<Entry> {
-        if number.wrapping_sub(self.head) as usize >= self.posted {
+    pub fn retire(&mut self, number: u32) -> Option<&mut Entry> {
+        if number.wrapping_sub(self.head) >= self.posted {
             return None;
         }
-        let entry = self.entries.pop_front()?;
-        self.posted -= 1;
-        self.head = self.head.wrapping_add(1);
+        let place = self.place(0);
+        let entry = &mut self.ring[place];
+        (self.head, self.len, self.posted) = (self.head.wrapping_add(1), self.len - 1, self.posted - 1);
         self.confirmed = self.confirmed.wrapping_add(entry.is_counted().into());
         Some(entry)
     }
 
     /// Notes a failed completion. The number after the last posted one is that of a drain marker.
     pub fn fail(&mut self, number: u32, refusal: u8) {
-        let at = number.wrapping_sub(self.head) as usize;
+        let at = number.wrapping_sub(self.head);
         if at <= self.posted && self.ahead_of_failure.is_none() {
             self.ahead_of_failure = Some(at);
-            self.entries.range_mut(at..self.posted).take(1).for_each(|entry| entry.refusal = refusal);
+            if at < self.posted {
+                let place = self.place(at);
+                self.ring[place].refusal = refusal;
+            }
         }
     }
 
     pub fn drain_number(&self) -> u32 {
-        self.head.wrapping_add(self.posted as u32)
+        self.head.wrapping_add(self.posted)
     }
 
     /// Takes out what must not be posted again, now that the peer has `taken` so many in all.
     pub fn settle(&mut self, taken: u32, writes_once: bool) -> Result<Vec<(Entry, Fate)>, Disagreement> {
+        let posted = self.posted as usize;
         // A queue pair works in order, so all that was posted ahead of the last one taken has run.
         let arrived = match taken.wrapping_sub(self.confirmed).checked_sub(1) {
             None => 0,
             Some(last) => {
-                let mut counted = self.entries.range(..self.posted).enumerate().filter(|(_, entry)| entry.is_counted());
+                let mut counted = self.iter().take(posted).enumerate().filter(|(_, entry)| entry.is_counted());
                 counted.nth(last as usize).ok_or(Disagreement)?.0 + 1
             }
         };
-        let mut ended = Vec::new();
-        for (at, entry) in std::mem::take(&mut self.entries).into_iter().enumerate() {
-            let fate = match entry.kind {
+        let (mut ended, mut kept) = (Vec::new(), Vec::new());
+        for (at, entry) in self.take_all().into_iter().enumerate() {
+            match entry.kind {
                 // A read has run, but its answer may not have come back.
-                kind if at < arrived && kind != Kind::Read => Some(Fate::Done),
-                _ if entry.refusal != 0 => Some(Fate::Refused),
-                Kind::Write | Kind::WriteWithData if writes_once && at < self.posted => Some(Fate::Unrepeatable),
-                _ => None,
-            };
-            match fate {
-                Some(fate) => ended.push((entry, fate)),
-                None => self.entries.push_back(Entry { quiet: false, ..entry }),
+                kind if at < arrived && kind != Kind::Read => ended.push((entry, Fate::Done)),
+                _ if entry.refusal != 0 => ended.push((entry, Fate::Refused)),
+                Kind::Write | Kind::WriteWithData if writes_once && at < posted => {
+                    ended.push((entry, Fate::Unrepeatable))
+                }
+                _ => kept.push(Entry { quiet: false, ..entry }),
             }
         }
         self.head = self.head.wrapping_add(ended.len() as u32);
         (self.posted, self.confirmed, self.ahead_of_failure) = (0, taken, None);
+        kept.into_iter().for_each(|entry| self.push(entry, false));
         Ok(ended)
     }
 
@@ -234,7 +263,7 @@ impl Image {
     pub fn abandon(&mut self, taken: Option<u32>) -> Vec<(Entry, Fate)> {
         let mut ended = taken.and_then(|taken| self.settle(taken, false).ok()).unwrap_or_default();
         let known = self.ahead_of_failure.take().unwrap_or(0);
-        ended.extend(std::mem::take(&mut self.entries).into_iter().enumerate().map(|(at, entry)| {
+        ended.extend((0..).zip(self.take_all()).map(|(at, entry)| {
             let fate = match entry.refusal {
                 0 if at < known && entry.quiet => Fate::Done,
                 0 => Fate::Abandoned,

@@ -15,12 +15,16 @@ use super::PACKET_LEN;
 pub const RECEIVE: u64 = 1 << 63;
 /// Receive buffers go back to the card this many at a time.
 const REFILL: usize = 16;
+/// Queue pair numbers have 24 bits.
+const NO_ROW: (u32, u32) = (u32::MAX, 0);
 
 pub struct Lane {
     pub completions: Arc<CompletionQueue>,
     pub channel: Arc<CompletionChannel>,
     /// The connection of each live queue pair, by its number.
-    pub connections: HashMap<u32, u32>,
+    connections: HashMap<u32, u32>,
+    /// The row of it that was read last, since packets come in runs.
+    recent: (u32, u32),
     /// The most bytes that go in a work request itself.
     pub inline: u32,
     receives: Arc<SharedReceiveQueue>,
@@ -51,6 +55,7 @@ impl Lane {
             completions: CompletionQueue::new(pd.context(), (receives + sends) as u32, Some(&channel))?,
             channel,
             connections: HashMap::default(),
+            recent: NO_ROW,
             inline,
             receives: SharedReceiveQueue::new(pd, receives as u32, 1)?,
             pd: Arc::clone(pd),
@@ -65,8 +70,25 @@ impl Lane {
         Ok(lane)
     }
 
+    #[inline(always)]
+    pub fn connection(&mut self, queue_pair: u32) -> Option<u32> {
+        if self.recent.0 != queue_pair {
+            self.recent = (queue_pair, *self.connections.get(&queue_pair)?);
+        }
+        Some(self.recent.1)
+    }
+
+    pub fn connections(&self) -> impl ExactSizeIterator<Item = u32> {
+        self.connections.values().copied()
+    }
+
+    pub fn forget(&mut self, queue_pair: u32) {
+        self.connections.remove(&queue_pair);
+        self.recent = NO_ROW;
+    }
+
     /// A queue pair with room for `depth` requests. Drivers don't say how much they can inline.
-    pub fn queue_pair(&mut self, depth: usize) -> Result<QueuePair> {
+    pub fn queue_pair(&mut self, connection: u32, depth: usize) -> Result<QueuePair> {
         let mut inline = self.inline;
         loop {
             let cap = sys::ibv_qp_cap {
@@ -79,7 +101,12 @@ impl Lane {
             match self.receives.queue_pair(QueuePairSpec { pd, send_cq: queue, recv_cq: queue, kind, cap, send_ops: 0 })
             {
                 Err(_) if inline > 0 => inline /= 2,
-                outcome => return outcome.inspect(|_| self.inline = inline),
+                Err(error) => return Err(error),
+                Ok(queue_pair) => {
+                    self.inline = inline;
+                    self.connections.insert(queue_pair.number(), connection);
+                    return Ok(queue_pair);
+                }
             }
         }
     }

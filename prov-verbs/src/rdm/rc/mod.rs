@@ -33,10 +33,11 @@ use super::address::EndpointAddress;
 use super::cards::Cards;
 use super::service::Answerer;
 use crate::settings;
+use connection::SIGNAL_EVERY;
 use image::{Entry, Kind, Place};
 use lane::Lane;
-use pool::Pool;
-use state::{SIGNAL_EVERY, State};
+use pool::Supplies;
+use state::State;
 pub use steward::Steward;
 
 const PAYLOAD_LEN: usize = 8192;
@@ -46,7 +47,6 @@ const MEDIUM_LEN: usize = 64 << 10;
 const RECEIVE_BUFFERS: usize = 512;
 const ENTRIES: usize = 4096;
 const DEPTH: usize = 128;
-const LARGE_SLOTS_AT_A_TIME: usize = 64;
 /// How long a closing endpoint waits for a peer that takes none of what was injected.
 const LINGER: Duration = Duration::from_secs(2);
 const LINGER_PAUSE: Duration = Duration::from_micros(200);
@@ -129,9 +129,7 @@ impl RcLink {
             by_peer: Vec::new(),
             by_address: Default::default(),
             lanes: lanes.collect::<rdma::Result<_>>().map_err(logged)?,
-            small: Pool::new(cards, room)?,
-            large: Pool::new(cards, LARGE_SLOTS_AT_A_TIME)?,
-            room,
+            supplies: Supplies::new(cards, room)?,
             is_unusual: false,
             unrung: None,
             notices: Default::default(),
@@ -160,10 +158,7 @@ impl RcLink {
 
     #[inline(always)]
     fn submit(&mut self, post: Post, entry: Entry) -> Result<(), Busy> {
-        let mut state = self.state.enter();
-        let index = state.admit(post)?;
-        state.enqueue(index, entry, post.more);
-        Ok(())
+        self.state.enter().submit(post, entry, None::<(usize, fn(&mut [u8]))>)
     }
 
     /// An inject has no completion to wait for, so closing must.
@@ -250,21 +245,24 @@ impl Link for RcLink {
         if let Some(local) = attached {
             entry = with_local(entry, local);
         }
-        self.state.enter().submit_copy(post, entry, len, fill)
+        self.state.enter().submit(post, entry, Some((len, fill)))
     }
 
     fn pin(&mut self, _peer: PeerId, buffer: Buffer, purpose: Purpose) -> Result<Pin> {
         self.cards.pin(|registrar| registrar.acquire(buffer, prov_common::rights_to_pin(purpose)))
     }
 
+    #[inline(always)]
     fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy> {
         self.submit(post, with_local(rdma_entry(Kind::Read, post, remote, None), local))
     }
 
+    #[inline(always)]
     fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), Busy> {
         self.submit(post, with_local(rdma_entry(Kind::Write, post, remote, data), local))
     }
 
+    #[inline(always)]
     fn write_copy(
         &mut self,
         post: Post,
@@ -272,7 +270,7 @@ impl Link for RcLink {
         remote: RemoteSpan,
         data: Option<u32>,
     ) -> Result<(), Busy> {
-        self.state.enter().submit_copy(post, rdma_entry(Kind::Write, post, remote, data), remote.len as usize, fill)
+        self.state.enter().submit(post, rdma_entry(Kind::Write, post, remote, data), Some((remote.len as usize, fill)))
     }
 
     #[inline(always)]

@@ -6,6 +6,8 @@ use prov_common::logged;
 use rdma::{Access, MemoryRegion, PinnedBuffer};
 use shim::{Error, Result};
 
+use super::PACKET_LEN;
+use super::image::Entry;
 use crate::rdm::cards::{Cards, wide_key};
 
 /// The sole right to one slot. It must not outlive its pool.
@@ -24,15 +26,51 @@ impl Slot {
         self.start.as_ptr() as u64
     }
 
-    /// The bytes that [`Pool::take`] had filled.
+    /// The bytes that [`Supplies::copy`] had filled.
     pub fn bytes(&self, len: usize) -> &[u8] {
         // SAFETY: the slot has room for what was written to it, and the card only reads it.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), len) }
     }
 }
 
+/// Copies up to this size take a small slot.
+pub const SMALL_LEN: usize = 256;
+const LARGE_SLOTS_AT_A_TIME: usize = 64;
+
+/// What entries draw on while they live.
+pub struct Supplies {
+    /// Entries that may still be made. Each has a place in the completion queue.
+    pub room: usize,
+    small: Pool<SMALL_LEN>,
+    large: Pool<PACKET_LEN>,
+}
+
+impl Supplies {
+    pub fn new(cards: &Cards, room: usize) -> Result<Self> {
+        Ok(Self { room, small: Pool::new(cards, room)?, large: Pool::new(cards, LARGE_SLOTS_AT_A_TIME)? })
+    }
+
+    /// A slot with the `len` bytes that `fill` writes. `None` if there is none and no more can be made.
+    #[inline(always)]
+    pub fn copy(&mut self, cards: &Cards, len: usize, fill: impl FnOnce(&mut [u8])) -> Option<Slot> {
+        let slot = if len <= SMALL_LEN { self.small.free.pop()? } else { self.large.take(cards, len)? };
+        // SAFETY: the slot is ours alone, and has at least `len` initialised bytes.
+        fill(unsafe { std::slice::from_raw_parts_mut(slot.start.as_ptr(), len) });
+        Some(slot)
+    }
+
+    /// Frees what an entry held.
+    #[inline(always)]
+    pub fn release(&mut self, entry: &mut Entry) {
+        self.room += 1;
+        if let Some(slot) = entry.copy.take() {
+            if entry.copy_len as usize <= SMALL_LEN { self.small.free.push(slot) } else { self.large.free.push(slot) }
+        }
+    }
+}
+
 /// Slots of `SIZE` bytes. The one freed last is used first, while it is still in the cache.
-pub struct Pool<const SIZE: usize> {
+struct Pool<const SIZE: usize> {
     free: Vec<Slot>,
     chunk_slots: usize,
     /// The regions on the other lane go before the memory that they cover.
@@ -40,28 +78,19 @@ pub struct Pool<const SIZE: usize> {
 }
 
 impl<const SIZE: usize> Pool<SIZE> {
-    pub fn new(cards: &Cards, chunk_slots: usize) -> Result<Self> {
+    fn new(cards: &Cards, chunk_slots: usize) -> Result<Self> {
         let mut pool = Self { free: Vec::new(), chunk_slots, chunks: Vec::new() };
         pool.grow(cards)?;
         Ok(pool)
     }
 
-    /// `None` if there is no slot and the pool cannot grow.
     #[inline(always)]
-    pub fn take(&mut self, cards: &Cards, len: usize, fill: impl FnOnce(&mut [u8])) -> Option<Slot> {
+    fn take(&mut self, cards: &Cards, len: usize) -> Option<Slot> {
         assert!(len <= SIZE);
-        let slot = match self.free.pop() {
-            Some(slot) => slot,
-            None => self.take_new(cards)?,
-        };
-        // SAFETY: the slot is ours alone, and its `SIZE` bytes are initialised.
-        fill(unsafe { std::slice::from_raw_parts_mut(slot.start.as_ptr(), len) });
-        Some(slot)
-    }
-
-    #[inline(always)]
-    pub fn give_back(&mut self, slot: Slot) {
-        self.free.push(slot);
+        match self.free.pop() {
+            None => self.take_new(cards),
+            slot => slot,
+        }
     }
 
     #[cold]

@@ -8,7 +8,7 @@ use rdma::sys;
 use shim::{Error, Fault};
 
 use super::connection::{Attempt, Connection};
-use super::control::{FIRST_DWELL, FIRST_PAUSE};
+use super::control::{FIRST_DWELL, FIRST_PAUSE, LONGEST_PAUSE};
 use super::image::{Entry, Fate, Kind};
 use super::lane::RECEIVE;
 use super::session::{Session, Stage};
@@ -97,8 +97,10 @@ impl State {
         if connection.peer.is_some() {
             log::warn!("the connection to {} broke, and is being made again: {cause}", connection.address);
         }
+        // A connection that fails as soon as it is made must not keep a processor busy.
+        let pause = connection.relapse().map(|_| (connection.silence / 4).min(LONGEST_PAUSE)).unwrap_or_default();
         let attempt = self.attempt(index);
-        (attempt.due, attempt.cause, attempt.status) = (Instant::now(), cause.to_string(), status);
+        (attempt.due, attempt.cause, attempt.status) = (Instant::now() + pause, cause.to_string(), status);
         self.summons.call();
     }
 
@@ -115,7 +117,7 @@ impl State {
         if id & RECEIVE != 0 {
             self.lanes[lane].release(id as u32 as usize);
         }
-        let Some(&index) = self.lanes[lane].connections.get(&completion.qp_num) else { return };
+        let Some(index) = self.lanes[lane].connection(completion.qp_num) else { return };
         if id & RECEIVE == 0 {
             let connection = &mut self.connections[index as usize];
             let is_refusal = refusal(status).is_some();
@@ -143,7 +145,7 @@ impl State {
 
     /// Reports entries that have left the image. `abandoned` is the fault for that fate.
     pub fn end(&mut self, index: u32, ended: Vec<(Entry, Fate)>, abandoned: &Fault) {
-        for (entry, fate) in ended {
+        for (mut entry, fate) in ended {
             let fault = match fate {
                 Fate::Done => None,
                 Fate::Abandoned => Some(abandoned.clone()),
@@ -167,7 +169,7 @@ impl State {
                     fault.map_or(News::Done(entry.token), |fault| News::Failed(entry.token, fault.into())),
                 );
             }
-            self.release(entry);
+            self.supplies.release(&mut entry);
         }
     }
 }
@@ -180,7 +182,7 @@ impl State {
         self.set_all_aside();
         // A peer that is closing too waits for our buffers.
         while let Some((_, news)) = self.notices.pop_front() {
-            if let News::Packet { lane, buffer, .. } = news {
+            if let News::Arrival { lane, buffer, .. } = news {
                 self.lanes[lane].release(buffer);
             }
         }

@@ -12,28 +12,27 @@ use rdma::sys;
 use shim::{Error, Fault};
 use slab::Slab;
 
-use super::connection::{Connection, Pieces, request, work_id};
+use super::connection::Connection;
 use super::image::Entry;
 use super::lane::{Lane, RECEIVE};
-use super::pool::Pool;
+use super::pool::{SMALL_LEN, Supplies};
 use super::session::Stage;
 use super::steward::Summons;
-use super::{Config, PACKET_LEN, Tally};
+use super::{Config, Tally};
 use crate::rdm::address::{AddressBytes, EndpointAddress, LANES};
 use crate::rdm::cards::Cards;
 
-/// Copies up to this size take a small slot.
-pub const SMALL_LEN: usize = 256;
 const BATCH: usize = 16;
-/// At least one entry in so many is signalled.
-pub const SIGNAL_EVERY: u32 = 16;
-/// A connection holds at most one entry for so many that are free, so stalled peers leave room for others.
-const FAIR_SHARE: usize = 8;
 
 /// Something for the engine to hear about a connection.
 pub enum News {
-    Packet { lane: usize, buffer: usize, len: usize },
-    Written { data: u32, len: usize },
+    /// A packet, or with `data` a write. Either holds a receive buffer until it is delivered.
+    Arrival {
+        lane: usize,
+        buffer: usize,
+        len: usize,
+        data: Option<u32>,
+    },
     Done(Token),
     Failed(Token, Box<Fault>),
     Lost(Box<Fault>),
@@ -46,10 +45,7 @@ pub struct State {
     pub by_peer: Vec<u32>,
     pub by_address: HashMap<AddressBytes, u32>,
     pub lanes: ArrayVec<Lane, LANES>,
-    pub small: Pool<SMALL_LEN>,
-    pub large: Pool<PACKET_LEN>,
-    /// Entries that may still be taken. Each has a place in the completion queue.
-    pub room: usize,
+    pub supplies: Supplies,
     /// `poll` has more to do than read the first lane.
     pub is_unusual: bool,
     /// The connection whose doorbell waits for more work.
@@ -74,57 +70,36 @@ pub struct State {
 }
 
 impl State {
-    /// Takes an entry whose first `len` bytes are those that `fill` writes.
+    /// Takes an entry. With `copy`, its first bytes are so many as that function writes.
     #[inline(always)]
-    pub fn submit_copy(
+    pub fn submit(
         &mut self,
         post: Post,
         mut entry: Entry,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
+        copy: Option<(usize, impl FnOnce(&mut [u8]))>,
     ) -> Result<(), Busy> {
-        let index = self.admit(post)?;
-        let slot = if len <= SMALL_LEN {
-            self.small.take(&self.cards, len, fill)
-        } else {
-            self.large.take(&self.cards, len, fill)
-        };
-        (entry.copy, entry.copy_len) = (Some(slot.ok_or(Busy)?), len as u32);
-        // Entries that wait for a later signal hold small slots only, and never more than half the room.
-        entry.quiet = post.token == Token::default() && len <= SMALL_LEN && self.room > self.config.quiet_above;
-        self.enqueue(index, entry, post.more);
+        let index = self.by_peer[post.peer.index()];
+        let (connection, room) = (&mut self.connections[index as usize], self.supplies.room);
+        if !connection.has_room(self.config.depth, room) {
+            return Err(Busy);
+        }
+        if let Some((len, fill)) = copy {
+            (entry.copy, entry.copy_len) = (Some(self.supplies.copy(&self.cards, len, fill).ok_or(Busy)?), len as u32);
+            // Entries that wait for a later signal hold small slots only, and never more than half the room.
+            entry.quiet = post.token == Token::default() && len <= SMALL_LEN && room > self.config.quiet_above;
+        }
+        self.supplies.room -= 1;
+        let outcome = connection.enqueue(index, entry, post.more);
+        self.follow_up(index, outcome, post.more);
         Ok(())
     }
 
     #[inline(always)]
-    pub fn admit(&mut self, post: Post) -> Result<u32, Busy> {
-        let index = self.by_peer[post.peer.index()];
-        if self.has_room(index) { Ok(index) } else { Err(Busy) }
-    }
-
-    #[inline(always)]
-    pub fn has_room(&self, index: u32) -> bool {
-        let held = self.connections[index as usize].image.len();
-        held < self.config.depth && held * FAIR_SHARE < self.room
-    }
-
-    #[inline(always)]
-    pub fn enqueue(&mut self, index: u32, mut entry: Entry, more: bool) {
-        self.room -= 1;
-        let connection = &mut self.connections[index as usize];
-        let (number, lane) = (connection.image.next_number(), connection.session.lane());
-        entry.quiet &= !number.is_multiple_of(SIGNAL_EVERY);
-        let at_once = connection.is_open && !more && connection.image.is_all_posted();
-        let Some(queue_pair) = connection.queue_pair.as_ref().filter(|_| at_once) else {
-            connection.image.push(entry, false);
-            return self.hold(index, more);
-        };
-        let mut pieces = Pieces::new();
-        let mut request = request(&entry, work_id(index, number), lane, self.lanes[lane].inline, &mut pieces);
-        connection.image.push(entry, true);
-        // SAFETY: the entry's memory is valid until it ends.
-        if let Err(error) = unsafe { queue_pair.post_chain(&mut request) } {
-            self.report_break(index, error, 0);
+    pub fn follow_up(&mut self, index: u32, was_posted: rdma::Result<bool>, more: bool) {
+        match was_posted {
+            Ok(true) => {}
+            Ok(false) => self.hold(index, more),
+            Err(error) => self.report_break(index, error, 0),
         }
     }
 
@@ -154,20 +129,8 @@ impl State {
     }
 
     pub fn post_waiting(&mut self, index: u32) {
-        let connection = &mut self.connections[index as usize];
-        if let Err(error) = connection.post_waiting(index, self.lanes[connection.session.lane()].inline) {
+        if let Err(error) = self.connections[index as usize].post_waiting(index) {
             self.report_break(index, error, 0);
-        }
-    }
-
-    /// Frees what an entry held.
-    #[inline(always)]
-    pub fn release(&mut self, entry: Entry) {
-        self.room += 1;
-        match entry.copy {
-            Some(slot) if entry.copy_len as usize <= SMALL_LEN => self.small.give_back(slot),
-            Some(slot) => self.large.give_back(slot),
-            None => {}
         }
     }
 
@@ -179,16 +142,12 @@ impl State {
     #[inline(never)]
     fn poll_unusual(&mut self, events: &mut impl Events) {
         self.ring();
-        while let Some((index, news)) = self.notices.pop_front() {
-            self.tell(index, news, events);
-            self.connections[index as usize].notices -= 1;
-            self.forget_if_over(index);
-        }
+        self.deliver(events);
         if let Some(fault) = self.breakdown.take() {
             events.broken(fault);
         }
         self.is_unusual =
-            self.cards[0].has_failed() || self.lanes.get(1).is_some_and(|lane| !lane.connections.is_empty());
+            self.cards[0].has_failed() || self.lanes.get(1).is_some_and(|lane| lane.connections().len() != 0);
         for lane in 0..self.lanes.len() {
             if !self.cards[lane].has_failed() {
                 self.poll_lane(lane, events);
@@ -198,11 +157,53 @@ impl State {
 
     #[inline(always)]
     fn poll_lane(&mut self, lane: usize, events: &mut impl Events) {
-        self.reap(lane, |state, index, news| state.tell(index, news, events));
+        let mut batch = [const { MaybeUninit::uninit() }; BATCH];
+        for completion in self.reap(lane, &mut batch) {
+            if self.report_at_once(lane, completion, events).is_none() {
+                self.take(lane, completion);
+                self.deliver(events);
+            }
+        }
         // With no buffers posted, the card makes senders wait.
         if self.lanes[lane].wants_refill() && !events.is_congested() {
             self.refill(lane);
         }
+    }
+
+    #[inline(always)]
+    fn reap<'a>(&mut self, lane: usize, batch: &'a mut [MaybeUninit<sys::ibv_wc>]) -> &'a [sys::ibv_wc] {
+        self.lanes[lane].completions.poll(batch).unwrap_or_else(|error| {
+            self.report_failure(lane, error);
+            &[]
+        })
+    }
+
+    /// Passes on a success for a peer that the engine knows. For anything else it does nothing.
+    #[inline(always)]
+    fn report_at_once(&mut self, lane: usize, completion: &sys::ibv_wc, events: &mut impl Events) -> Option<()> {
+        let id = completion.is_valid().then_some(completion.wr_id())?;
+        if id & RECEIVE == 0 {
+            let connection = self.connections.get_mut((id >> 32) as usize)?;
+            let peer = connection.peer?;
+            while let Some(entry) = connection.image.retire(id as u32) {
+                self.supplies.release(entry);
+                if entry.token != Token::default() {
+                    events.done(peer, entry.token);
+                }
+            }
+            return Some(());
+        }
+        let (lane, buffer) = (&mut self.lanes[lane], id as u32 as usize);
+        let connection = self.connections.get_mut(lane.connection(completion.qp_num)? as usize)?;
+        let peer = connection.peer?;
+        connection.session.taken = connection.session.taken.wrapping_add(1);
+        if completion.opcode() == sys::ibv_wc_opcode::IBV_WC_RECV {
+            events.packet(peer, lane.packet(buffer, completion.len()));
+        } else {
+            events.written(Some(peer), u32::from_be(completion.imm_data).into(), completion.len());
+        }
+        lane.release(buffer);
+        Some(())
     }
 
     #[inline(never)]
@@ -214,11 +215,40 @@ impl State {
 
     /// Empties a lane's completion queue into the notices. Returns whether there was anything.
     pub fn set_aside(&mut self, lane: usize) -> bool {
-        let mut any = false;
-        while self.reap(lane, Self::note) != 0 {
+        let (mut batch, mut any) = ([const { MaybeUninit::uninit() }; BATCH], false);
+        while let completions @ [_, ..] = self.reap(lane, &mut batch) {
+            completions.iter().for_each(|completion| self.take(lane, completion));
             any = true;
         }
         any
+    }
+
+    /// Turns any completion into notices.
+    #[cold]
+    fn take(&mut self, lane: usize, completion: &sys::ibv_wc) {
+        let (id, len) = (completion.wr_id(), completion.len());
+        if !completion.is_valid() {
+            return self.take_failure(lane, completion);
+        }
+        if id & RECEIVE == 0 {
+            let index = (id >> 32) as u32;
+            while let Some(entry) = self.connections.get_mut(index as usize).and_then(|it| it.image.retire(id as u32)) {
+                self.supplies.release(entry);
+                if let Some(token) = Some(entry.token).filter(|&token| token != Token::default()) {
+                    self.note(index, News::Done(token));
+                }
+            }
+            return;
+        }
+        let buffer = id as u32 as usize;
+        let Some(index) = self.lanes[lane].connection(completion.qp_num) else {
+            // Its queue pair has been given up without counting it, so the peer sends it again.
+            return self.lanes[lane].release(buffer);
+        };
+        let taken = &mut self.connections[index as usize].session.taken;
+        *taken = taken.wrapping_add(1);
+        let data = (completion.opcode() != sys::ibv_wc_opcode::IBV_WC_RECV).then(|| u32::from_be(completion.imm_data));
+        self.note(index, News::Arrival { lane, buffer, len, data });
     }
 
     pub fn note(&mut self, index: u32, news: News) {
@@ -227,80 +257,32 @@ impl State {
         self.is_unusual = true;
     }
 
-    /// Takes a batch of completions, and returns how many there were.
-    #[inline(always)]
-    fn reap(&mut self, lane: usize, mut report: impl FnMut(&mut Self, u32, News)) -> usize {
-        let mut batch = [const { MaybeUninit::uninit() }; BATCH];
-        let completions = self.lanes[lane].completions.poll(&mut batch).unwrap_or_else(|error| {
-            self.report_failure(lane, error);
-            &[]
-        });
-        for completion in completions {
-            let id = completion.wr_id();
-            if !completion.is_valid() {
-                self.take_failure(lane, completion);
-            } else if id & RECEIVE != 0 {
-                self.take_arrival(lane, completion, &mut report);
-            } else {
-                let index = (id >> 32) as u32;
-                while let Some(entry) = self.image_entry(index, id as u32) {
-                    let token = entry.token;
-                    self.release(entry);
-                    if token != Token::default() {
-                        report(self, index, News::Done(token));
+    #[inline(never)]
+    fn deliver(&mut self, events: &mut impl Events) {
+        while let Some((index, news)) = self.notices.pop_front() {
+            let connection = &mut self.connections[index as usize];
+            connection.notices -= 1;
+            let peer = match (connection.peer, &news) {
+                (None, News::Arrival { .. }) => Some(events.identify(&Address::new(&connection.address.to_bytes()))),
+                (peer, _) => peer,
+            };
+            let Some(peer) = peer else {
+                self.forget_if_over(index);
+                continue;
+            };
+            self.attach(index, peer);
+            match news {
+                News::Arrival { lane, buffer, len, data } => {
+                    match data {
+                        None => events.packet(peer, self.lanes[lane].packet(buffer, len)),
+                        Some(data) => events.written(Some(peer), data.into(), len),
                     }
+                    self.lanes[lane].release(buffer);
                 }
+                News::Done(token) => events.done(peer, token),
+                News::Failed(token, fault) => events.failed(peer, token, *fault),
+                News::Lost(fault) => events.lost(peer, *fault),
             }
         }
-        completions.len()
-    }
-
-    #[inline(always)]
-    fn image_entry(&mut self, index: u32, number: u32) -> Option<Entry> {
-        self.connections.get_mut(index as usize)?.image.retire(number)
-    }
-
-    #[inline(always)]
-    fn take_arrival(&mut self, lane: usize, completion: &sys::ibv_wc, report: &mut impl FnMut(&mut Self, u32, News)) {
-        let (buffer, len) = (completion.wr_id() as u32 as usize, completion.len());
-        let Some(&index) = self.lanes[lane].connections.get(&completion.qp_num) else {
-            // Its queue pair has been given up without counting it, so the peer sends it again.
-            return self.lanes[lane].release(buffer);
-        };
-        let taken = &mut self.connections[index as usize].session.taken;
-        *taken = taken.wrapping_add(1);
-        if completion.opcode() == sys::ibv_wc_opcode::IBV_WC_RECV {
-            report(self, index, News::Packet { lane, buffer, len });
-        } else {
-            self.lanes[lane].release(buffer);
-            report(self, index, News::Written { data: u32::from_be(completion.imm_data), len });
-        }
-    }
-
-    #[inline(always)]
-    fn tell(&mut self, index: u32, news: News, events: &mut impl Events) {
-        let peer = match (self.connections[index as usize].peer, &news) {
-            (Some(peer), _) => peer,
-            (None, News::Packet { .. } | News::Written { .. }) => self.introduce(index, events),
-            (None, _) => return,
-        };
-        match news {
-            News::Packet { lane, buffer, len } => {
-                let lane = &mut self.lanes[lane];
-                events.packet(peer, lane.packet(buffer, len));
-                lane.release(buffer);
-            }
-            News::Written { data, len } => events.written(Some(peer), data.into(), len),
-            News::Done(token) => events.done(peer, token),
-            News::Failed(token, fault) => events.failed(peer, token, *fault),
-            News::Lost(fault) => events.lost(peer, *fault),
-        }
-    }
-
-    #[cold]
-    fn introduce(&mut self, index: u32, events: &mut impl Events) -> engine::PeerId {
-        let peer = events.identify(&Address::new(&self.connections[index as usize].address.to_bytes()));
-        self.attach(index, peer);
-        peer
     }
 }

@@ -84,7 +84,7 @@ fn fuzz_every_entry_of_an_image_ends_once() {
                     pushed += 1;
                 }
                 3 => image.post(random.usize(..6)).for_each(|(_, entry)| assert!(!entry.describe().is_empty())),
-                4 => ended.extend(std::iter::from_fn(|| image.retire(near)).map(|entry| entry.token.word)),
+                4 => ended.extend(std::iter::from_fn(|| image.retire(near).map(|entry| entry.token.word))),
                 5 => image.fail(near, random.u8(..2)),
                 _ => {
                     let settled = image.settle(random.u32(..12).wrapping_sub(6), random.bool());
@@ -208,7 +208,7 @@ impl Side {
             6..10 if is_open => self.run_one(peer),
             10..12 if is_open => {
                 let Some(number) = self.unacknowledged.pop_front() else { return };
-                while let Some(entry) = self.image.retire(number) {
+                while let Some(entry) = self.image.retire(number).map(std::mem::take) {
                     self.complete(&entry);
                 }
             }
