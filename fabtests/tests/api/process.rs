@@ -50,7 +50,7 @@ fn no_signal_handler_is_installed() {
     assert_eq!(handlers(), before);
 }
 
-fn remapped_pages_send_their_new_contents() {
+pub fn remapped_pages_send_their_new_contents() {
     const SIZE: usize = 2 << 20;
     let (a, b) = pair();
     let map = |at: *mut libc::c_void| {
@@ -91,7 +91,7 @@ fn remapping_is_safe_without_userfaultfd() {
     remapped_pages_send_their_new_contents();
 }
 
-fn fork_disturbs_nothing() {
+pub fn fork_disturbs_nothing() {
     let (a, b) = pair();
     a.deliver(OTHER, &b, 1_200_007);
     let slots = PROTOCOL_SIZES.map(|size| (outbox(size, size), inbox(size)));
