@@ -9,6 +9,7 @@ mod commands;
 mod context;
 mod deliver;
 mod device;
+mod dmabuf;
 mod doorbell;
 mod efa;
 mod events;
