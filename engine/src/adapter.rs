@@ -24,6 +24,15 @@ pub trait Adapter: Any + Send + Sync {
     /// key. `SEND` or `REMOTE_READ` access must let peers read it, and `RECV` or `READ` the card fill it.
     fn register(&self, request: &MemoryRequest) -> Result<Option<Pin>>;
 
+    /// Whether its endpoints can copy data that the card cannot reach. Raw ones cannot.
+    fn copies_data(&self) -> bool {
+        true
+    }
+    /// For endpoints that must move GPU data without calling the GPU's driver.
+    fn open_courier(&self) -> Result<Box<dyn crate::Courier>> {
+        Err(Error::NOT_SUPPORTED)
+    }
+
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle>;
 
     /// The default suits RDM endpoints.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use shim::{AtomicKind, EndpointHandle, Error, Info, MemoryRequest, Result};
 
 use crate::completion::{Counter, Cq};
+use crate::device::Devices;
 use crate::memory::Regions;
 use crate::{Adapter, Av, Lock, Threading};
 
@@ -15,6 +16,7 @@ pub struct Domain(Arc<DomainState>);
 /// What a domain's objects share.
 pub struct DomainState {
     pub(crate) regions: Lock<Regions>,
+    pub(crate) devices: Devices,
     threading: Threading,
     adapter: Box<dyn Adapter>,
 }
@@ -23,7 +25,7 @@ impl Domain {
     pub fn new(adapter: impl Adapter, info: &Info) -> Self {
         let threading = Threading::promised_by(info);
         let regions = Lock::new(threading, Regions::default());
-        Self(Arc::new(DomainState { regions, threading, adapter: Box::new(adapter) }))
+        Self(Arc::new(DomainState { regions, devices: Devices::new(info), threading, adapter: Box::new(adapter) }))
     }
 
     pub fn state(&self) -> &Arc<DomainState> {
@@ -55,8 +57,11 @@ impl shim::Domain for Domain {
     }
 
     fn register(&self, request: &MemoryRequest) -> Result<Arc<dyn shim::MemoryRegion>> {
-        let registration = self.0.adapter.register(request)?;
-        Ok(self.0.regions.lock().add(&self.0, request, registration))
+        let (registration, device) = match request.interface {
+            fabric_sys::FI_HMEM_SYSTEM => (self.0.adapter.register(request)?, None),
+            _ => self.0.register_device(request).map(|(pin, device)| (pin, Some(device)))?,
+        };
+        Ok(self.0.regions.lock().add(&self.0, request, registration, device))
     }
 
     fn open_endpoint(&self, info: &Info) -> Result<EndpointHandle> {

@@ -64,7 +64,17 @@ impl Domain {
     /// `fi_mr_regattr`, with `buf` as the one range.
     pub fn register_attr(&self, buf: Buf, attr: fi_mr_attr, flags: u64) -> Result<Mr> {
         let range = iovec { iov_base: buf.start, iov_len: buf.len };
-        let attr = fi_mr_attr { mr_iov: &range, iov_count: 1, ..attr };
+        self.register_range(buf, &range, attr, flags)
+    }
+
+    /// `buf` starts where the dma-buf does.
+    pub fn register_dmabuf(&self, buf: Buf, fd: std::ffi::c_int, attr: fi_mr_attr) -> Result<Mr> {
+        let range = fi_mr_dmabuf { fd, offset: 0, len: buf.len, base_addr: buf.start };
+        self.register_range(buf, (&raw const range).cast(), attr, FI_MR_DMABUF)
+    }
+
+    fn register_range(&self, buf: Buf, range: *const iovec, attr: fi_mr_attr, flags: u64) -> Result<Mr> {
+        let attr = fi_mr_attr { mr_iov: range, iov_count: 1, ..attr };
         let mut raw = null_mut();
         call!(self.raw, mr => regattr(&attr, flags, &mut raw))?;
         Ok(self.region(raw, buf))

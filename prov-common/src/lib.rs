@@ -1,10 +1,12 @@
 //! What both providers do alike with a card: register memory, and describe it to `fi_getinfo`.
 
+mod courier;
 mod memory;
 mod offer;
 
+pub use courier::Loopback;
 pub use memory::{Registrar, cache_limits, pin_of, rights_to_pin, rights_to_register};
-pub use offer::{BASIC_REGISTRATION, EVERYWHERE, MESSAGES, RMA, card_info, rdm_offer};
+pub use offer::{BASIC_REGISTRATION, EVERYWHERE, MESSAGES, RMA, card_info, rdm_offer, with_device_memory};
 
 /// Declares a provider's settings, and `all()` to list them.
 #[macro_export]

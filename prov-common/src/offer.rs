@@ -1,8 +1,9 @@
 //! The parts of an `fi_info` that follow from the card or from the engine.
 
+use engine::device::{self, Support};
 use fabric_sys as sys;
 use rdma::{Context, Port};
-use shim::{Flags, Info, Nic, Offer};
+use shim::{Flags, Info, Nic, Offer, Query};
 
 pub const MESSAGES: Flags = Flags::MSG.union(Flags::SEND).union(Flags::RECV);
 pub const RMA: Flags =
@@ -45,6 +46,19 @@ pub fn card_info(context: &Context, port: &Port, base: Info) -> Info {
         rx_context_count: attr.max_qp as usize,
         ..base
     }
+}
+
+/// Adds `FI_HMEM` where it works. The GPU's driver is opened only for a query that asks.
+pub fn with_device_memory(mut offers: Vec<Offer>, query: &Query<'_>) -> Vec<Offer> {
+    let is_wanted = query.hints.is_some_and(|hints| (hints.caps | hints.tx_caps | hints.rx_caps).contains(Flags::HMEM));
+    for offer in offers.iter_mut().filter(|offer| is_wanted && offer.info.endpoint_type != sys::FI_EP_DGRAM) {
+        // An endpoint that needs every buffer registered is one that never copies.
+        let copies = offer.info.mr_mode & sys::FI_MR_LOCAL == 0;
+        if device::support() == Support::Direct || copies && device::support() == Support::Staged {
+            offer.caps_on_request |= Flags::HMEM;
+        }
+    }
+    offers
 }
 
 /// The engine's endpoint, on top of `base`. `payload` is what one packet holds on each of its links.

@@ -42,6 +42,14 @@ impl Adapter for CardAdapter {
         self.nic.register(request, self.flavor == Flavor::Rdm).map(Some)
     }
 
+    fn copies_data(&self) -> bool {
+        self.flavor == Flavor::Rdm
+    }
+
+    fn open_courier(&self) -> Result<Box<dyn engine::Courier>> {
+        crate::courier::open(&self.nic)
+    }
+
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
         Ok(match Flavor::of(info) {
             Flavor::Rdm => {

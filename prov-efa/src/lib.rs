@@ -2,6 +2,7 @@
 
 mod adapter;
 mod address;
+mod courier;
 mod destinations;
 mod discovery;
 mod extensions;
@@ -41,7 +42,7 @@ impl Provider for Efa {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Offer>> {
-        offers::list(&discovery::select(), query)
+        offers::list(&discovery::select(), query).map(|offers| prov_common::with_device_memory(offers, query))
     }
 
     fn open_domain(&self, info: &Info) -> Result<Arc<dyn Domain>> {

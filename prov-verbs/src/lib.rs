@@ -30,7 +30,7 @@ impl Provider for Verbs {
         let mut offers = rdm::offers(&rails, query);
         offers.extend(msg::offers(&rails, query));
         offers.extend(dgram::offers(&rails, query));
-        Ok(offers)
+        Ok(prov_common::with_device_memory(offers, query))
     }
 
     fn open_domain(&self, info: &Info) -> Result<Arc<dyn Domain>> {

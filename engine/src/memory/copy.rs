@@ -2,9 +2,14 @@
 
 use shim::Buffer;
 
+use crate::device;
+
 /// Fills `packet` from the start of `buffer`, as far as both go.
 #[inline(always)]
 pub fn read(buffer: Buffer, packet: &mut [u8]) {
+    if buffer.is_on_device() {
+        return device::fetch(buffer, packet);
+    }
     // SAFETY: a `Buffer` is readable for its length, and no packet lies in application memory.
     unsafe { copy(buffer.as_ptr(), packet.as_mut_ptr(), packet.len().min(buffer.len())) }
 }
@@ -12,6 +17,9 @@ pub fn read(buffer: Buffer, packet: &mut [u8]) {
 /// Puts as much of `bytes` as fits at the start of `buffer`.
 #[inline(always)]
 pub fn write(buffer: Buffer, bytes: &[u8]) {
+    if buffer.is_on_device() {
+        return device::deliver(buffer, bytes);
+    }
     // SAFETY: the engine writes only to buffers lent for that, within their length.
     unsafe { copy(bytes.as_ptr(), buffer.as_ptr(), bytes.len().min(buffer.len())) }
 }
@@ -41,14 +49,19 @@ pub fn scatter(buffers: &[Buffer], mut offset: usize, mut bytes: &[u8]) {
 
 /// Whether the CPU cannot reach the buffer, so that a card should move it in place if it can.
 #[inline(always)]
-pub fn is_on_device(_buffer: &Buffer) -> bool {
-    false
+pub fn is_on_device(buffer: &Buffer) -> bool {
+    buffer.is_on_device()
 }
 
 /// Lets `change` work on the bytes of `buffer`.
 #[inline]
 pub fn update(buffer: Buffer, change: impl FnOnce(&mut [u8])) {
-    if !buffer.is_empty() {
+    if buffer.is_on_device() {
+        let mut bytes = vec![0; buffer.len()];
+        device::fetch(buffer, &mut bytes);
+        change(&mut bytes);
+        device::deliver(buffer, &bytes);
+    } else if !buffer.is_empty() {
         // SAFETY: as for `write`; the application must leave the target of an atomic alone meanwhile.
         change(unsafe { std::slice::from_raw_parts_mut(buffer.as_ptr(), buffer.len()) });
     }

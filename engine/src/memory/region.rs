@@ -5,11 +5,12 @@ use std::sync::{Arc, Weak};
 
 use arrayvec::ArrayVec;
 use foldhash::HashMap;
-use shim::{Buffer, Error, Flags, IOV_LIMIT, MemoryRequest, Result, Tally};
+use shim::{Buffer, Descriptor, Error, Flags, IOV_LIMIT, MemoryRequest, Result, Tally};
 use wire::Span;
 
 use super::Buffers;
 use crate::completion::Counter;
+use crate::device::DeviceMemory;
 use crate::{DomainState, Keys, Lock, Pin, downcast};
 
 pub struct Region {
@@ -20,6 +21,8 @@ pub struct Region {
     has_counters: AtomicBool,
     bindings: Lock<Bindings>,
     domain: Weak<DomainState>,
+    /// For GPU memory: the descriptor of `memory`, which holds its [`DeviceMemory`].
+    device: Option<Box<Descriptor>>,
 }
 
 struct Bindings {
@@ -47,6 +50,10 @@ impl Region {
         self.access
     }
 
+    pub(crate) fn device(&self) -> Option<&DeviceMemory> {
+        self.device.as_ref()?.region.downcast_ref()
+    }
+
     /// Runs `inspect` on what the adapter's `register` gave, while the region is open.
     pub fn with_registration<T>(&self, inspect: impl FnOnce(&Pin) -> T) -> Option<T> {
         self.bindings.lock().registration.as_ref().map(inspect)
@@ -67,6 +74,10 @@ impl shim::MemoryRegion for Region {
 
     fn local_key(&self) -> u64 {
         self.keys.local
+    }
+
+    fn is_out_of_reach(&self) -> bool {
+        self.device().is_some_and(|device| !device.is_on_card())
     }
 
     fn bind_counter(&self, counter: &Arc<dyn shim::Counter>, events: Flags) -> Result<()> {
@@ -101,10 +112,24 @@ impl Regions {
         domain: &Arc<DomainState>,
         request: &MemoryRequest,
         registration: Option<Pin>,
+        device: Option<DeviceMemory>,
     ) -> Arc<Region> {
+        let device = device.map(|device| {
+            Box::new(Descriptor {
+                memory: Buffer::EMPTY,
+                local_key: 0,
+                access: request.access,
+                region: Arc::new(device),
+            })
+        });
+        let memory = device.as_deref().map_or(request.memory, |descriptor| {
+            // SAFETY: the memory is the request's, and whoever uses a part of it holds the region, with this box.
+            unsafe { Buffer::new(request.memory.as_ptr().cast(), request.memory.len(), descriptor.handle(true)) }
+        });
         let keys = registration.as_ref().map_or_else(|| self.unused_keys(), |pin| pin.keys);
         let region = Arc::new(Region {
-            memory: request.memory,
+            memory,
+            device,
             access: request.access,
             keys,
             open: AtomicBool::new(true),
@@ -116,10 +141,11 @@ impl Regions {
         region
     }
 
-    /// Keys are not reused until they wrap, so a stale one is refused rather than misread.
+    /// Keys are not reused until they wrap, so a stale one is refused rather than misread. They count
+    /// down, away from those that a card gives the domain's other regions.
     fn unused_keys(&mut self) -> Keys {
         loop {
-            self.last_key = self.last_key.wrapping_add(1);
+            self.last_key = self.last_key.wrapping_sub(1);
             let key = self.last_key.into();
             if !self.by_key.contains_key(&key) {
                 return Keys { local: key, remote: key };

@@ -81,8 +81,10 @@ impl<Q: Queue> Seat<Q> {
             return Err(oversized(buffers.len(), request.max_pieces, len, request.max_len));
         }
         match request.max_inline {
-            Some(most) if len <= most as usize => self.post(request, len, true),
-            Some(most) if flags.contains(Flags::INJECT) => Err(oversized(buffers.len(), request.max_pieces, len, most)),
+            Some(most) if len <= most as usize && !buffers.iter().any(Buffer::is_on_device) => {
+                self.post(request, len, true)
+            }
+            Some(most) if flags.contains(Flags::INJECT) => Err(not_injectable(len, most)),
             _ => self.post(request, len, false),
         }
     }
@@ -192,6 +194,14 @@ pub fn refuse(error: Error, why: &str) -> Error {
 #[cold]
 fn unregistered() -> Error {
     refuse(Error::INVALID, "each buffer needs the descriptor of a region that it lies in (FI_MR_LOCAL)")
+}
+
+#[cold]
+fn not_injectable(len: usize, most: u32) -> Error {
+    match len <= most as usize {
+        true => refuse(Error::NOT_SUPPORTED, "this endpoint cannot inject from GPU memory"),
+        false => oversized(1, 1, len, most),
+    }
 }
 
 #[cold]

@@ -49,6 +49,9 @@ pub struct Config {
     pub inject_size: usize,
     pub min_multi_receive: usize,
     pub in_order_writes: bool,
+    /// A card's reads and writes pass the target by. One that counts them, or whose GPU memory the card
+    /// is not to reach, asks for emulation.
+    pub declines_rdma: bool,
     /// A counter or a fence may depend on the end of an operation that writes no completion.
     pub watches_every_end: bool,
     /// The endpoint is enabled, and takes receives itself.
@@ -87,6 +90,7 @@ impl Core {
             inject_size: info.inject_size,
             min_multi_receive: super::options::DEFAULT_MIN_MULTI_RECEIVE,
             in_order_writes: false,
+            declines_rdma: false,
             watches_every_end: true,
             takes_receives: false,
         };

@@ -28,7 +28,7 @@ struct Setup {
 impl<T: Transport> RdmEndpoint<T> {
     pub fn new(domain: &Arc<DomainState>, info: &Info, transport: T) -> Self {
         let state = Arc::new(Lock::new(domain.threading(), State::new(domain, info, transport)));
-        let setup = Setup { options: Options::new(info), shared_receive: None, membership: None };
+        let setup = Setup { options: Options::new(domain, info), shared_receive: None, membership: None };
         Self { state, setup: Lock::new(Threading::SAFE, setup) }
     }
 }
@@ -79,7 +79,7 @@ impl<T: Transport> shim::Endpoint for RdmEndpoint<T> {
         } else if !state.core.reporter.is_bound() {
             return Err(Error::NO_CQ);
         } else if state.address.is_none() {
-            state.open_links(setup.options.shared_memory_permitted)?;
+            state.open_links(&setup.options)?;
         }
         let descriptors = [state.network.as_ref().map(Link::descriptor), state.local.as_ref().map(Link::descriptor)];
         let mut membership = state.core.reporter.membership(&descriptors.into_iter().flatten().collect::<Vec<_>>())?;

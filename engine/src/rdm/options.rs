@@ -1,9 +1,13 @@
 //! The endpoint options that mean the same on every link.
 
+use std::sync::Arc;
+
 use fabric_sys::*;
 use shim::{Error, Info, Result};
 
 use super::protocol::atomic::MAX_ATOMIC_BYTES;
+use crate::DomainState;
+use crate::device::DeviceOptions;
 
 pub const DEFAULT_MIN_MULTI_RECEIVE: usize = 16 << 10;
 
@@ -24,20 +28,22 @@ pub struct Options {
     sizes: [usize; 8],
     most: [usize; 8],
     pub shared_memory_permitted: bool,
+    pub devices: DeviceOptions,
 }
 
 impl Options {
-    pub fn new(info: &Info) -> Self {
+    pub fn new(domain: &Arc<DomainState>, info: &Info) -> Self {
         let (message, inject) = (info.max_message_size, info.inject_size);
         let most = [message, message, message, MAX_ATOMIC_BYTES, inject, inject, inject, inject.min(MAX_ATOMIC_BYTES)];
-        Self { sizes: most, most, shared_memory_permitted: true }
+        Self { sizes: most, most, shared_memory_permitted: true, devices: DeviceOptions::new(domain) }
     }
 
     /// `None` for an option that is not one of these.
     pub fn get(&self, name: i32) -> Option<Vec<u8>> {
         match SIZES.iter().position(|&size| size == name) {
             Some(index) => Some(self.sizes[index].to_ne_bytes().into()),
-            None => (name == FI_OPT_SHARED_MEMORY_PERMITTED).then(|| vec![self.shared_memory_permitted.into()]),
+            None if name == FI_OPT_SHARED_MEMORY_PERMITTED => Some(vec![self.shared_memory_permitted.into()]),
+            None => self.devices.get(name),
         }
     }
 
@@ -52,7 +58,9 @@ impl Options {
                 _ => Err(Error::INVALID),
             });
         }
-        let index = SIZES.iter().position(|&size| size == name)?;
+        let Some(index) = SIZES.iter().position(|&size| size == name) else {
+            return self.devices.set(name, value, enabled);
+        };
         Some(size_value(value).and_then(|size| {
             if size > self.most[index] {
                 log::warn!("that size can be lowered from {}, but not raised to {size}", self.most[index]);

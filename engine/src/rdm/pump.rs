@@ -183,7 +183,9 @@ impl Outbound {
             Stage::Ask => (0, Stage::Paused),
             _ => (self.len, Stage::Sent),
         };
-        outlet.any_packet(header, self.payload.bytes(), count, Work::Outbound(id))?;
+        let export = self.cursor.export.as_deref().map(zerocopy::IntoBytes::as_bytes);
+        let (bytes, len) = export.map_or((self.payload.bytes(), count), |export| (Bytes::Own(export), export.len()));
+        outlet.any_packet(header, bytes, len, Work::Outbound(id))?;
         self.count_sent::<L>(count);
         self.stage = next;
         Ok(())

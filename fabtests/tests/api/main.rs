@@ -16,6 +16,7 @@ mod counters;
 mod device_faults;
 mod efa;
 mod error_entries;
+mod gpu;
 mod in_order;
 mod interop;
 mod matching;

@@ -65,6 +65,10 @@ impl Adapter for MsgAdapter {
         Ok(Some(prov_common::pin_of(region)))
     }
 
+    fn copies_data(&self) -> bool {
+        false
+    }
+
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
         Ok(EndpointHandle::new(RawEndpoint::new(domain, Connected::new(&self.0, info)?)))
     }

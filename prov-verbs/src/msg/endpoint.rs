@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
 use engine::Address;
+use engine::device::{self, Support};
 use engine::raw::{Driver, Outcomes, Piece, Pool, Queue, Shape, SharedQueue, SharedReceive, SharedSlots, Ticket, Work};
 use prov_common::logged;
 use rdma::cm::SocketAddress;
@@ -135,6 +136,15 @@ impl Driver for Connected {
 
     fn option(&self, name: i32) -> Result<Vec<u8>> {
         option(name)
+    }
+
+    /// Only the card moves this endpoint's data, so there is nothing to permit.
+    fn set_option(&self, name: i32, _value: &[u8], _enabled: bool) -> Result<()> {
+        match name {
+            fabric_sys::FI_OPT_CUDA_API_PERMITTED if device::support() == Support::None => Err(Error::INVALID),
+            fabric_sys::FI_OPT_CUDA_API_PERMITTED => Ok(()),
+            _ => Err(Error::NO_SUCH_OPTION),
+        }
     }
 
     fn bind_events(&self, events: EventSink) -> Result<()> {

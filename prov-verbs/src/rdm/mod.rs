@@ -2,6 +2,7 @@
 
 mod address;
 mod cards;
+mod courier;
 #[cfg(test)]
 mod fuzz;
 mod offers;
@@ -101,6 +102,10 @@ impl Adapter for RdmAdapter {
     fn register(&self, request: &MemoryRequest) -> Result<Option<Pin>> {
         let rights = prov_common::rights_to_register(request.access, true);
         self.site.cards.pin(|registrar| registrar.register(request, rights)).map(Some)
+    }
+
+    fn open_courier(&self) -> Result<Box<dyn engine::Courier>> {
+        courier::open(&self.site.cards[0], &self.path)
     }
 
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {

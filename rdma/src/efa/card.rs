@@ -134,13 +134,18 @@ impl Card {
     }
 
     pub fn destination(&self, pd: &Arc<ProtectionDomain>, gid: Gid) -> Result<Destination> {
-        let mut attr = sys::ibv_ah_attr { is_global: 1, port_num: PORT, ..Default::default() };
-        attr.grh.dgid = gid.into();
-        let handle = AddressHandle::new(pd, attr)?;
+        let handle = AddressHandle::new(pd, path_to(gid))?;
         // SAFETY: the handle is live.
         let attr = unsafe { dv::query("efadv_query_ah", Some(self.libefa.query_ah), handle.as_ptr())? };
         Ok(Destination { handle, number: attr.ahn, gid })
     }
+}
+
+/// What an address handle for the card with `gid` is made from.
+pub fn path_to(gid: Gid) -> sys::ibv_ah_attr {
+    let mut attr = sys::ibv_ah_attr { is_global: 1, port_num: PORT, ..Default::default() };
+    attr.grh.dgid = gid.into();
+    attr
 }
 
 /// Which interconnects reach a region that is registered with an EFA card.

@@ -15,7 +15,7 @@ mod ring;
 mod send;
 mod status;
 
-pub use card::{Capabilities, Card, Destination, Route, query_region};
+pub use card::{Capabilities, Card, Destination, Route, path_to, query_region};
 pub use completion::Completion;
 pub use queues::{QueueConfig, Queues, Transport};
 pub use receive::ReceiveShape;

@@ -64,7 +64,7 @@ impl QueueConfig {
     }
 
     /// Makes the queue pair and brings it to ready-to-send.
-    fn create_queue_pair(
+    pub fn create_queue_pair(
         &self,
         card: &Card,
         pd: &Arc<ProtectionDomain>,

@@ -19,8 +19,12 @@ unsafe impl Send for Buffer {}
 // SAFETY: as for `Send`; a shared `Buffer` only reveals its address and length.
 unsafe impl Sync for Buffer {}
 
+/// Set in the pointer to a descriptor of GPU memory, so that telling takes no load.
+const ON_DEVICE: usize = 1;
+
 /// What `fi_mr_desc` points to. The quick paths need nothing of a region but what is here.
 pub struct Descriptor {
+    /// What `local_key` is good for.
     pub memory: Buffer,
     pub local_key: u64,
     pub access: crate::Flags,
@@ -30,7 +34,13 @@ pub struct Descriptor {
 
 impl Descriptor {
     pub fn new(request: &crate::MemoryRequest, region: std::sync::Arc<dyn crate::MemoryRegion>) -> Self {
-        Self { memory: request.memory, local_key: region.local_key(), access: request.access, region }
+        let memory = if region.is_out_of_reach() { Buffer::EMPTY } else { request.memory };
+        Self { memory, local_key: region.local_key(), access: request.access, region }
+    }
+
+    /// What stands for it in `fi_mr_desc` and in [`Buffer::new`].
+    pub fn handle(&self, on_device: bool) -> *mut c_void {
+        std::ptr::from_ref(self).cast_mut().map_addr(|address| address | if on_device { ON_DEVICE } else { 0 }).cast()
     }
 }
 
@@ -39,7 +49,7 @@ impl Buffer {
 
     /// # Safety
     /// Until the operation that takes this buffer completes, `len` bytes at `start` must stay valid
-    /// for the access that it makes, and `descriptor` must be null or point to a live [`Descriptor`].
+    /// for the access that it makes, and `descriptor` must be null or the handle of a live [`Descriptor`].
     #[inline(always)]
     pub unsafe fn new(start: *const c_void, len: usize, descriptor: *const c_void) -> Self {
         Self { start: start.cast_mut().cast(), len, descriptor: descriptor.cast() }
@@ -68,7 +78,13 @@ impl Buffer {
     #[inline(always)]
     pub fn descriptor(&self) -> Option<&Descriptor> {
         // SAFETY: `new`'s caller promised null or a live descriptor.
-        unsafe { self.descriptor.as_ref() }
+        unsafe { self.descriptor.map_addr(|address| address & !ON_DEVICE).as_ref() }
+    }
+
+    /// Whether it is GPU memory, which the CPU must not touch.
+    #[inline(always)]
+    pub fn is_on_device(&self) -> bool {
+        self.descriptor.addr() & ON_DEVICE != 0
     }
 
     /// The descriptor, if the buffer really lies in its region.

@@ -94,6 +94,10 @@ pub trait MemoryRegion: Any + Send + Sync {
     fn local_key(&self) -> u64 {
         0
     }
+    /// It is GPU memory that no card has registered, so its descriptor gives no key.
+    fn is_out_of_reach(&self) -> bool {
+        false
+    }
     /// Counts remote accesses, for `FI_RMA_EVENT`.
     fn bind_counter(&self, counter: &Arc<dyn Counter>, events: Flags) -> Result<()>;
     /// From here on the memory is the application's again.

@@ -109,7 +109,8 @@ entries!(
         let state =
             MrState { descriptor: Descriptor::new(&request, region.clone()), region, counters: Mutex::default() };
         *opened = Object::open(fid, state, &domain.claim, (*attributes).context);
-        (**opened).mem_desc = (&raw const Object::<MrState>::of(*opened).descriptor).cast_mut().cast();
+        (**opened).mem_desc =
+            Object::<MrState>::of(*opened).descriptor.handle(request.interface != sys::FI_HMEM_SYSTEM);
         Ok(0)
     }
 

@@ -1,6 +1,5 @@
 //! The handshake (chapter 2): each side says what it can do, on first hearing from the other.
 
-use shim::Flags;
 use wire::{Control, Features, Handshake};
 
 use crate::PeerId;
@@ -18,10 +17,9 @@ impl Core {
             | Features::RUNT
             | Features::READ_NACK
             | Features::OXFAB;
-        // A card's reads and writes pass the target by, so one that counts them asks for emulation.
-        let counts = lane.card && self.config.caps.contains(Flags::RMA_EVENT);
-        features.set(Features::RDMA_READ, lane.limits.reads && !counts);
-        features.set(Features::RDMA_WRITE, lane.limits.writes && !counts);
+        let declines = lane.card && self.config.declines_rdma;
+        features.set(Features::RDMA_READ, lane.limits.reads && !declines);
+        features.set(Features::RDMA_WRITE, lane.limits.writes && !declines);
         features.set(Features::UNSOLICITED_WRITES, lane.limits.unsolicited_writes);
         Handshake { features, device_version: lane.limits.device_version }
     }

@@ -1,21 +1,29 @@
 //! Long read (sections 4.1, 4.5 and 4.7): the receiver reads the sender's buffer, or refuses to.
 
-use shim::{Error, Fault};
+use shim::{Buffer, Error, Fault};
 use wire::{Control, Features, Span, Transfer};
+use zerocopy::FromBytes;
 
 use super::message::Assembly;
 use super::rdma::spans_len;
+use crate::device::{self, Export};
 use crate::rdm::core::Core;
 use crate::rdm::inbound::{Inbound, PullStage};
 use crate::rdm::outbound::{Outbound, Spans, Stage};
 use crate::rdm::outlet::{Outlet, Work, outlet};
-use crate::rdm::peers::Reply;
+use crate::rdm::peers::{Agreed, Reply};
 use crate::{Busy, Link, PeerId, Purpose};
 
 impl Outbound {
-    /// Opens the payload to the peer's reads, if it can be.
-    pub fn lend<L: Link>(&mut self, outlet: &mut Outlet<'_, L>) -> bool {
-        self.cursor.pin(outlet, self.payload.buffers(), Purpose::Lend).is_ok() && self.cursor.is_pinned()
+    /// Opens the payload to the peer's reads, if it has `least` bytes and can be. GPU memory costs so
+    /// much to copy that any length is worth it.
+    pub fn lend<L: Link>(&mut self, outlet: &mut Outlet<'_, L>, least: usize) -> bool {
+        match self.payload.buffers() {
+            _ if !outlet.peer.agreed.contains(Agreed::LONG_READ) => false,
+            &[buffer] if !L::CARD && buffer.is_on_device() => self.cursor.lend_device(buffer),
+            buffers if self.len < least && !buffers.iter().any(Buffer::is_on_device) => false,
+            buffers => self.cursor.pin(outlet, buffers, Purpose::Lend).is_ok() && self.cursor.is_pinned(),
+        }
     }
 
     pub fn lent_spans(&self) -> Spans {
@@ -36,12 +44,16 @@ impl Inbound {
 
 impl Core {
     /// Takes the data of a transfer's first request, and starts what its protocol does next.
-    pub fn begin_inbound(&mut self, from: PeerId, id: u32, offset: u64, payload: &[u8]) {
+    pub fn begin_inbound(&mut self, from: PeerId, id: u32, offset: u64, mut payload: &[u8]) {
+        let is_local = !self.lane(from).card;
         if let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.pull.stage == PullStage::Wanted) {
             if spans_len(&inbound.pull.sources) < inbound.len {
                 let fault =
                     self.fault(from, Fault::new(Error::PROTOCOL, "the sender lent less memory than it is sending"));
                 return self.fail_inbound(id, fault);
+            }
+            if let (true, 0, Ok(export)) = (is_local, inbound.pull.start, Export::read_from_bytes(payload)) {
+                (inbound.pull.cursor.export, payload) = (Some(Box::new(export)), &[]);
             }
             self.reply(from, Reply::Inbound(id));
         }
@@ -54,7 +66,10 @@ impl Core {
         let limits = &self.lanes[self.peers[inbound.peer].lane as usize].limits;
         let outlet = &mut outlet!(self, link, inbound.peer, true);
         let (pull, buffers) = (&mut inbound.pull, &inbound.target.buffers);
-        if pull.stage == PullStage::Wanted {
+        if let Some(export) = pull.cursor.export.take() {
+            let is_copied = inbound.target.is_open() && device::import(&export, buffers, inbound.len);
+            pull.stage = if is_copied { PullStage::Posted } else { PullStage::Refusing };
+        } else if pull.stage == PullStage::Wanted {
             let can_read = limits.reads && pull.cursor.pin(outlet, buffers, Purpose::Destination).is_ok();
             pull.stage = if can_read { PullStage::Reading } else { PullStage::Refusing };
         }

@@ -9,7 +9,6 @@ use crate::rdm::inbound::{Inbound, Outcome};
 use crate::rdm::matching::{Envelope, Matched};
 use crate::rdm::outbound::{Outbound, Stage, message_flag};
 use crate::rdm::outlet::{Outlet, Work};
-use crate::rdm::peers::Agreed;
 use crate::rdm::statistics::Protocol;
 use crate::{Busy, Limits, Link, PeerId};
 
@@ -28,7 +27,7 @@ impl Outbound {
     ) -> (Stage, Protocol) {
         if self.len <= limits.eager {
             (Stage::Whole, Protocol::Eager)
-        } else if self.len >= limits.long_read && outlet.peer.agreed.contains(Agreed::LONG_READ) && self.lend(outlet) {
+        } else if self.lend(outlet, limits.long_read) {
             (Stage::Lend, Protocol::LongRead)
         } else if self.len <= limits.medium {
             (Stage::Medium, Protocol::Medium)

@@ -1,9 +1,10 @@
 //! Cuts a transfer between two lists of buffers into the single-piece reads and writes that links take.
 
 use arrayvec::ArrayVec;
-use shim::{Buffer, Flags, IOV_LIMIT, RemoteSpan, Result};
+use shim::{Buffer, Error, Flags, IOV_LIMIT, RemoteSpan, Result};
 use wire::Span;
 
+use crate::device::Export;
 use crate::memory::{self, Region};
 use crate::rdm::outlet::Outlet;
 use crate::{Link, Pin, Purpose, Segment};
@@ -17,6 +18,8 @@ pub struct Cursor {
     pins: ArrayVec<Pin, IOV_LIMIT>,
     /// The next byte to post.
     pub offset: usize,
+    /// GPU memory lent on the same host. Its handle travels as the payload of the request.
+    pub export: Option<Box<Export>>,
 }
 
 impl Cursor {
@@ -30,6 +33,11 @@ impl Cursor {
             let pin = match Region::of(buffer).filter(|region| L::CARD && region.access().intersects(access)) {
                 Some(region) => Pin { keys: region.keys(), hold: None },
                 None if buffer.is_empty() => Pin::default(),
+                // Links pin only host memory.
+                None if buffer.is_on_device() => {
+                    self.unpin();
+                    return Err(Error::NOT_SUPPORTED);
+                }
                 None => outlet.link.pin(outlet.id, *buffer, purpose).inspect_err(|_| self.unpin())?,
             };
             self.pins.push(pin);
@@ -37,7 +45,15 @@ impl Cursor {
         Ok(())
     }
 
+    /// Lends one buffer of GPU memory to a process on this host, if it can be.
+    pub fn lend_device(&mut self, buffer: Buffer) -> bool {
+        self.export = crate::device::export(buffer).map(Box::new);
+        self.pins.extend(self.export.as_ref().map(|_| Pin::default()));
+        self.is_pinned()
+    }
+
     pub fn unpin(&mut self) {
+        self.export = None;
         self.pins.clear();
     }
 

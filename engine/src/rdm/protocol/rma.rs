@@ -43,7 +43,7 @@ impl Outbound {
             (Stage::Native, Protocol::NativeWrite)
         } else if self.len <= limits.eager_write() {
             (Stage::Whole, Protocol::EmulatedWrite)
-        } else if self.len >= limits.long_read_write && agreed.contains(Agreed::LONG_READ) && self.lend(outlet) {
+        } else if self.lend(outlet, limits.long_read_write) {
             (Stage::Lend, Protocol::EmulatedWrite)
         } else {
             (Stage::Ask, Protocol::EmulatedWrite)

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use shim::{Info, Result};
 
 use super::core::{Core, LaneState};
+use super::options::Options;
 use super::peers::Lane;
 use crate::{Address, DomainState, Link, Links, Transport, Wishes};
 use watch::Watch;
@@ -56,7 +57,9 @@ impl<T: Transport> State<T> {
         }
     }
 
-    pub fn open_links(&mut self, shared_memory_permitted: bool) -> Result<()> {
+    pub fn open_links(&mut self, options: &Options) -> Result<()> {
+        // Without the GPU's driver, the card is the quick way even to this host.
+        let shared_memory_permitted = options.shared_memory_permitted && !options.devices.is_card_only();
         let links: Links<T> =
             self.transport.open(Wishes { shared_memory_permitted, waited_on: self.core.reporter.is_waited_on() })?;
         (self.network, self.local) = (links.network, links.local);
@@ -64,6 +67,16 @@ impl<T: Transport> State<T> {
             self.core.lanes[lane as usize] = on_lane!(self, lane, |link| LaneState::of(link));
         }
         let core = &mut self.core;
+        let attach = &mut core.lanes[Lane::Network as usize].limits.attach;
+        if options.devices.is_staged_only() {
+            *attach = usize::MAX;
+        } else if options.devices.is_card_only() && *attach != usize::MAX {
+            *attach = 1;
+        }
+        let caps = core.config.caps;
+        core.config.declines_rdma = caps.contains(shim::Flags::RMA_EVENT)
+            || options.devices.is_staged_only()
+            || core.domain.devices.hides_targets(caps);
         core.name.raw_address = links.address.first_chunk().copied().unwrap_or_default();
         core.name.connection_id = links.connection_id;
         core.config.in_order_writes = links.in_order_writes;

@@ -69,7 +69,7 @@ pub fn is_stock() -> bool {
     env::var_os(STOCK_VARIABLE).is_some()
 }
 
-fn build_directory() -> PathBuf {
+pub fn build_directory() -> PathBuf {
     let test = env::current_exe().unwrap();
     test.ancestors().nth(2).unwrap().to_owned()
 }
