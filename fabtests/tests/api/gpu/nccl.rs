@@ -70,15 +70,19 @@ fn sendrecv_protocol() {
 fn rdma_protocol() {
     let gpu = gpu(EVERYTHING);
     let hints = nccl_hints(FI_RMA, FI_THREAD_COMPLETION).with(|hints| hints.domain_mut().cq_data_size = 4);
+    if library_version().unwrap() < FI_VERSION(1, 22) {
+        // The old stack's libefa knows of no RDMA write. The plug-in must learn that, and so decline.
+        let peer = peer_with(&hints, Setup::default(), |_| ());
+        return assert_eq!(peer.ep.getopt(FI_OPT_EFA_EMULATED_WRITE), Ok(true));
+    }
     let (a, b, itself) = open(&hints, FI_CQ_FORMAT_DATA, |node| {
         assert_eq!(node.info.fabric_name(), "efa-direct");
         assert_eq!(node.ep.getopt(FI_OPT_EFA_EMULATED_WRITE), Ok(false));
         node.ep.getopt::<usize>(FI_OPT_INJECT_RMA_SIZE).unwrap();
         node.ep.setopt(FI_OPT_MAX_MSG_SIZE, 8192usize).unwrap();
-        // A refusal makes the plug-in give up NCCL's LL128 protocol. rdma-core 44 cannot ask the card.
+        // A refusal makes the plug-in give up NCCL's LL128 protocol.
         let in_order = node.ep.setopt(FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES, true).map_err(|error| error.code);
-        let can = link() == "srd_in_order" && std::env::var("OXFAB_STACK").is_ok_and(|stack| stack == "new");
-        assert_eq!(in_order, if can { Ok(()) } else { Err(FI_EOPNOTSUPP) });
+        assert_eq!(in_order, if link() == "srd_in_order" { Ok(()) } else { Err(FI_EOPNOTSUPP) });
     });
 
     // Eager: a header from the host and data from the GPU, into a bounce buffer, then a read from oneself.
