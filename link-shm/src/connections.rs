@@ -16,7 +16,6 @@ use crate::address::socket_name;
 use crate::descriptor::{Descriptor, Process};
 use crate::memory::Mapping;
 use crate::neighbour::Neighbour;
-use crate::ring::{Reader, Writer};
 use crate::socket::{self, Incoming, Kind, Message, Socket};
 
 const LISTENER: u64 = u64::MAX;
@@ -189,7 +188,7 @@ impl ShmLink {
         let offer =
             |(memory, file): (_, Descriptor)| self.tell(number, Kind::Ring, Some(file.as_fd())).map(|()| memory);
         match Mapping::create().and_then(offer) {
-            Ok(memory) => self.neighbours[number].writer = Some(Writer::new(memory)),
+            Ok(memory) => self.neighbours[number].rings.write_to(memory),
             Err(Errno::AGAIN | Errno::TOOMANYREFS) => {}
             Err(error) => self.disconnected(number, error),
         }
@@ -327,8 +326,10 @@ impl ShmLink {
             (Kind::Hello, None) => {}
             (Kind::Wake, None) => self.watched.insert(number),
             (Kind::Bell, Some(file)) => neighbour.bell = Some((Mapping::attach(file)?, message.number as usize)),
-            (Kind::Ring, Some(file)) if neighbour.reader.is_none() => {
-                neighbour.reader = Some(Reader::new(Mapping::attach(file)?));
+            (Kind::Ring, Some(file)) if neighbour.rings.reader.is_none() => {
+                neighbour
+                    .rings
+                    .read_from(Mapping::attach(file)?, self.switchboard.hello.identity.cmp(&message.identity));
                 neighbour.transfers.meet(pid, message.identity);
                 self.watched.insert(number);
                 self.offer_bell(number);

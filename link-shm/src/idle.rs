@@ -110,7 +110,7 @@ impl ShmLink {
         let is_in_doubt = now < self.schedule.in_doubt_until;
         for place in (0..self.watched.len()).rev() {
             let neighbour = &mut self.neighbours[self.watched[place]];
-            let received = neighbour.reader.as_ref().map_or(0, |reader| reader.received());
+            let received = neighbour.rings.received();
             if std::mem::replace(&mut neighbour.received_when_swept, received) == received {
                 self.park(self.watched[place], is_in_doubt);
             }
@@ -120,14 +120,15 @@ impl ShmLink {
     /// Stops watching a ring, once that is safe.
     fn park(&mut self, number: usize, is_in_doubt: bool) {
         let neighbour = &mut self.neighbours[number];
-        let Some(reader) = &mut neighbour.reader else { return self.watched.remove(number) };
-        neighbour.received_when_parked = reader.received();
-        match reader.park() {
+        neighbour.received_when_parked = neighbour.rings.received();
+        match neighbour.rings.park() {
             Wait::LookAgain => self.schedule.in_doubt_until = Instant::now() + GRACE,
             Wait::Safe if !is_in_doubt => self.watched.remove(number),
             Wait::Safe | Wait::Over => {}
         }
-        self.offer_bell(number);
+        if self.neighbours[number].rings.reader.is_some() {
+            self.offer_bell(number);
+        }
     }
 
     fn trim(&mut self) {
@@ -135,7 +136,7 @@ impl ShmLink {
             return;
         }
         for (_, neighbour) in &mut self.neighbours {
-            let Some(writer) = &mut neighbour.writer else { continue };
+            let Some(writer) = &mut neighbour.rings.writer else { continue };
             if std::mem::replace(&mut neighbour.sent_when_trimmed, writer.sent()) == writer.sent() {
                 writer.shrink(&mut self.budget);
             }
@@ -192,10 +193,10 @@ impl ShmLink {
         let (mut has_room, mut must_retry) = (false, false);
         for place in (0..self.blocked.len()).rev() {
             let number = self.blocked[place];
-            if self.neighbours[number].writer.is_none() {
+            if self.neighbours[number].rings.writer.is_none() {
                 self.offer_ring(number);
             }
-            match self.neighbours[number].writer.as_mut().map(|writer| writer.await_room()) {
+            match self.neighbours[number].rings.writer.as_mut().map(|writer| writer.await_room()) {
                 Some(Wait::Over) => {
                     has_room = true;
                     self.blocked.remove(number);

@@ -4,14 +4,16 @@
 
 mod address;
 mod bell;
-mod bulk;
+mod cache;
 mod connections;
 mod descriptor;
+mod duplex;
 mod idle;
 mod link;
 mod loan;
 mod memory;
 mod neighbour;
+mod pause;
 mod primitive;
 mod ring;
 mod socket;

@@ -16,13 +16,18 @@ use crate::loan::Loans;
 use crate::memory::Mapping;
 use crate::neighbour::{Neighbour, Roster};
 use crate::primitive::CHUNK;
-use crate::ring::{Budget, Item, Refusal, SLACK, Sent, Shared, Writer};
+use crate::ring::{Budget, Refusal, SLACK, Sent, Shared, WATCHED_BODY, Writer, read_note};
 use crate::socket::Kind;
+use crate::transfer::PIECE_LEN;
 
 /// The most items that one `poll` takes from one ring.
 const BATCH: usize = 64;
 /// A ring that brings this many packets without being parked is worth a promise to poll it.
 const BUSY_RING: u64 = 32;
+/// Up to this length, asking for a message would take longer than a tenth of copying it.
+const MEDIUM: usize = 128 << 10;
+/// A body this long is handed back as soon as it is read, since its writer may be waiting for room.
+const LONG_BODY: usize = 4096;
 const NO_ROUTE: usize = usize::MAX;
 
 /// One endpoint's link to the others on its host.
@@ -38,7 +43,7 @@ pub struct ShmLink {
     /// Where in `watched` the next `poll` starts, so that all get their turn.
     next_watched: usize,
     /// The neighbour and the length, until an idle `poll` has prepared for another.
-    last_long_send: Option<(usize, usize)>,
+    likely_send: Option<(usize, usize)>,
     /// One of `gone`, `held` and `transferring` may have members.
     pub(crate) has_chores: bool,
     pub(crate) gone: Vec<usize>,
@@ -73,7 +78,7 @@ impl ShmLink {
                 routes: Vec::new(),
                 watched: Roster::default(),
                 next_watched: 0,
-                last_long_send: None,
+                likely_send: None,
                 has_chores: false,
                 gone: Vec::new(),
                 held: Roster::default(),
@@ -122,10 +127,10 @@ impl ShmLink {
         number: usize,
         write: impl FnOnce(&mut Writer<Mapping<Shared>>, &mut Budget) -> Result<R, Refusal>,
     ) -> Result<R, Busy> {
-        if self.neighbours.get(number).ok_or(Busy)?.writer.is_none() {
+        if self.neighbours.get(number).ok_or(Busy)?.rings.writer.is_none() {
             self.offer_ring(number);
         }
-        let writer = self.neighbours[number].writer.as_mut();
+        let writer = self.neighbours[number].rings.writer.as_mut();
         writer.map_or(Err(Refusal::Full), |writer| write(writer, &mut self.budget)).map_err(|refusal| {
             match refusal {
                 Refusal::Full => self.blocked.insert(number),
@@ -135,39 +140,28 @@ impl ShmLink {
         })
     }
 
+    /// Makes room for a packet, and puts `payload` in its place behind the first `len` bytes.
     #[inline(never)]
-    fn make_room(&mut self, number: usize, len: usize) -> Result<&mut Writer<Mapping<Shared>>, Busy> {
-        self.with_writer(number, |writer, budget| writer.reserve(len, budget))?;
-        self.neighbours[number].writer.as_mut().ok_or(Busy)
+    fn make_room(&mut self, number: usize, len: usize, payload: Buffer) -> Result<&mut Neighbour, Busy> {
+        // SAFETY: an attached segment is valid until the send is over.
+        let payload = unsafe { crate::loan::bytes(payload) };
+        self.with_writer(number, |writer, budget| writer.reserve(len, payload, budget))?;
+        if len + payload.len() > WATCHED_BODY {
+            self.expect_send(number, len + payload.len());
+        }
+        Ok(&mut self.neighbours[number])
     }
 
-    #[inline(always)]
-    fn send_long(
-        &mut self,
-        number: usize,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        payload: Buffer,
-    ) -> Result<(), Busy> {
-        // SAFETY: an attached segment is valid until the send is over.
-        let payload = unsafe { crate::bulk::bytes(payload) };
-        let room = len + payload.len() + SLACK;
-        let writer = match self.neighbours.get_mut(number) {
-            Some(Neighbour { writer: Some(writer), .. }) if writer.has_room(room) => writer,
-            _ => self.make_room(number, room)?,
-        };
-        if writer.send_with(len, fill, payload) == Sent::RingBell {
-            self.ring_bell(number);
-        }
-        self.last_long_send = Some((number, room));
-        Ok(())
+    #[inline]
+    fn expect_send(&mut self, number: usize, len: usize) {
+        self.likely_send = Some((number, self.likely_send.map_or(len, |(_, longest)| longest.max(len))));
     }
 
     /// The next message is often as long as the last, and the time before it is free.
     #[inline(never)]
     fn prepare_next_send(&mut self) {
-        if let Some((number, len)) = self.last_long_send.take()
-            && let Some(Neighbour { writer: Some(writer), .. }) = self.neighbours.get_mut(number)
+        if let Some((number, len)) = self.likely_send.take()
+            && let Some(writer) = self.neighbours.get_mut(number).and_then(|neighbour| neighbour.rings.writer.as_mut())
         {
             writer.prepare(len, &mut self.budget);
         }
@@ -193,35 +187,41 @@ impl ShmLink {
             Some(peer) => peer,
             None => self.identify(number, events),
         };
-        let Neighbour { reader: Some(reader), transfers, received_when_parked, .. } = &mut self.neighbours[number]
-        else {
-            return false;
-        };
+        let Neighbour { rings, transfers, received_when_parked, .. } = &mut self.neighbours[number];
         let (mut has_notes, mut must_wake, mut is_corrupt, mut has_more) = (false, false, false, true);
-        for _ in 0..most {
-            let Some(details) = reader.peek() else {
+        for count in 0..most {
+            let Some(next) = rings.peek() else {
                 has_more = false;
                 break;
             };
-            let taken = reader.take(details, |item| match item {
-                Item::Packet(bytes) => events.packet(peer, bytes),
-                Item::Note(note, body) => {
-                    has_notes = true;
-                    transfers.hear(note, body, events);
-                }
-            });
-            is_corrupt = taken.is_err();
-            if is_corrupt || events.is_satisfied() {
+            let Ok(item) = rings.take(next, count > 0) else {
+                is_corrupt = true;
+                break;
+            };
+            let is_long = item.body.read(
+                #[inline(always)]
+                |body| {
+                    match item.note {
+                        None => events.packet(peer, body),
+                        Some(note) => {
+                            has_notes = true;
+                            transfers.hear(read_note(note), body, events);
+                        }
+                    }
+                    body.len() >= LONG_BODY
+                },
+            );
+            if events.is_satisfied() {
                 break;
             }
-            if details.has_body() {
-                must_wake |= reader.release(events.is_congested());
+            if is_long {
+                must_wake |= rings.release(events.is_congested());
             }
         }
         let hold = events.is_congested();
-        must_wake |= reader.release(hold);
-        if !reader.is_polled() && reader.received() - *received_when_parked >= BUSY_RING {
-            reader.promise_to_poll();
+        must_wake |= rings.release(hold);
+        if rings.received() - *received_when_parked >= BUSY_RING {
+            rings.promise_to_poll();
         }
         if has_notes | must_wake | is_corrupt | hold {
             self.follow_up(number, has_notes, must_wake, is_corrupt, hold);
@@ -242,14 +242,14 @@ impl ShmLink {
             self.wake(number);
         }
         if is_corrupt {
-            self.neighbours[number].reader = None;
+            self.neighbours[number].rings.stop_reading();
             self.give_up(number, Fault::new(Error::PROTOCOL, "the peer's shared memory is corrupt"));
         }
     }
 
     #[inline(always)]
     pub(crate) fn has_item(&self, number: usize) -> bool {
-        self.neighbours.get(number).and_then(|neighbour| neighbour.reader.as_ref()?.peek()).is_some()
+        self.neighbours.get(number).is_some_and(|neighbour| neighbour.rings.peek().is_some())
     }
 
     #[inline(never)]
@@ -259,7 +259,7 @@ impl ShmLink {
         }
         while let (Some(&number), false) = (self.held.last(), events.is_congested()) {
             self.held.remove(number);
-            if self.neighbours[number].reader.as_mut().is_some_and(|reader| reader.release(false)) {
+            if self.neighbours[number].rings.release(false) {
                 self.wake(number);
             }
         }
@@ -273,7 +273,7 @@ impl ShmLink {
     #[cold]
     fn bury(&mut self, number: usize, events: &mut impl Events) {
         // No honest ring holds more, and one that is still being written must not keep us here.
-        for _ in 0..crate::primitive::SLOTS {
+        for _ in 0..=crate::primitive::SLOTS {
             if !self.has_item(number) || !self.drain(number, 1, events) {
                 break;
             }
@@ -286,7 +286,7 @@ impl ShmLink {
             self.by_address.remove(&neighbour.address);
         }
         neighbour.sockets.iter().for_each(|&key| self.switchboard.hang_up(key));
-        if let Some(writer) = neighbour.writer {
+        if let Some(writer) = neighbour.rings.writer {
             writer.close(&mut self.budget);
         }
         let Some(fault) = neighbour.fault else { return };
@@ -306,13 +306,13 @@ impl Link for ShmLink {
     fn limits(&self) -> Limits {
         Limits {
             packet: CHUNK / 2 - SLACK,
-            eager: 32 << 10,
-            segment: 32 << 10,
-            medium: 64 << 10,
+            eager: PIECE_LEN,
+            segment: PIECE_LEN,
+            medium: MEDIUM,
             window: 256 << 10,
-            long_read: (64 << 10) + 1,
-            long_read_write: (64 << 10) + 1,
-            attach: 256,
+            long_read: MEDIUM + 1,
+            long_read_write: MEDIUM + 1,
+            attach: WATCHED_BODY / 2,
             rdma: 1 << 40,
             reads: true,
             writes: false,
@@ -350,21 +350,23 @@ impl Link for ShmLink {
         attached: Option<Segment>,
     ) -> Result<(), Busy> {
         let number = self.route(post.peer);
-        if let Some(payload) = attached {
-            return self.send_long(number, len, fill, payload.buffer);
-        }
-        let writer = match self.neighbours.get_mut(number) {
-            Some(Neighbour { writer: Some(writer), .. }) if writer.has_room(len) => writer,
-            _ => self.make_room(number, len)?,
+        let payload = attached.map_or(Buffer::EMPTY, |segment| segment.buffer);
+        let neighbour = match self.neighbours.get_mut(number) {
+            Some(neighbour) if attached.is_none() && neighbour.rings.has_room(len) => neighbour,
+            _ => self.make_room(number, len, payload)?,
         };
-        if writer.send(len, fill) == Sent::RingBell {
+        if neighbour.rings.send(len, fill, payload.len()) == Sent::RingBell {
             self.ring_bell(number);
         }
         Ok(())
     }
 
     fn pin(&mut self, peer: PeerId, buffer: Buffer, purpose: Purpose) -> Result<Pin> {
-        Ok(if purpose == Purpose::Lend { self.loans.lend(self.route(peer), buffer) } else { Pin::default() })
+        if purpose != Purpose::Lend {
+            return Ok(Pin::default());
+        }
+        self.expect_send(self.route(peer), buffer.len().min(PIECE_LEN));
+        Ok(self.loans.lend(self.route(peer), buffer))
     }
 
     fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy> {
@@ -404,7 +406,7 @@ impl Link for ShmLink {
             }
             let number = self.watched[self.next_watched];
             self.next_watched += 1;
-            if self.has_item(number) {
+            if self.neighbours.get_mut(number).is_some_and(|neighbour| neighbour.rings.watch()) {
                 is_idle = false;
                 self.drain(number, BATCH, events);
                 if events.is_satisfied() {
@@ -412,7 +414,7 @@ impl Link for ShmLink {
                 }
             }
         }
-        if is_idle && self.last_long_send.is_some() {
+        if is_idle && self.likely_send.is_some() {
             self.prepare_next_send();
         }
         if self.schedule.is_due(is_idle) && self.keep_house() && !events.is_satisfied() {

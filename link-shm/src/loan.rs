@@ -82,3 +82,11 @@ impl Lender {
         copied == local.len() as isize + 8 && proof == key ^ self.identity
     }
 }
+
+/// # Safety
+/// The buffer must be readable for `'a`.
+#[inline(always)]
+pub unsafe fn bytes<'a>(buffer: Buffer) -> &'a [u8] {
+    // SAFETY: the caller's promise. Only an empty buffer may be null.
+    if buffer.is_empty() { &[] } else { unsafe { std::slice::from_raw_parts(buffer.as_ptr(), buffer.len()) } }
+}

@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
@@ -20,13 +21,26 @@ unsafe impl Shareable for crate::ring::Shared {}
 // SAFETY: it holds only atomics.
 unsafe impl Shareable for crate::bell::Bell {}
 
+/// Clones share one mapping.
 pub struct Mapping<T> {
     start: NonNull<T>,
+    _region: Arc<Region>,
+}
+
+struct Region {
+    start: usize,
+    len: usize,
     owner: Process,
 }
 
 // SAFETY: a mapping belongs to no thread, and gives out only `&T`.
 unsafe impl<T: Sync> Send for Mapping<T> {}
+
+impl<T> Clone for Mapping<T> {
+    fn clone(&self) -> Self {
+        Self { start: self.start, _region: self._region.clone() }
+    }
+}
 
 impl<T: Shareable> Mapping<T> {
     /// All zeros. Only the first page is allocated.
@@ -51,10 +65,10 @@ impl<T: Shareable> Mapping<T> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks an unused place.
         let start = unsafe { mm::mmap(null_mut(), size_of::<T>(), access, MapFlags::SHARED, file, 0)? };
-        let mapping = Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, owner: Process::current() };
+        let region = Arc::new(Region { start: start as usize, len: size_of::<T>(), owner: Process::current() });
         // SAFETY: this only keeps the new mapping out of children, which never use it.
         unsafe { mm::madvise(start, size_of::<T>(), Advice::LinuxDontFork)? };
-        Ok(mapping)
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, _region: region })
     }
 }
 
@@ -68,11 +82,11 @@ impl<T> Deref for Mapping<T> {
     }
 }
 
-impl<T> Drop for Mapping<T> {
+impl Drop for Region {
     fn drop(&mut self) {
         if self.owner.is_current() {
             // SAFETY: the mapping is ours, and no borrow of it is left.
-            let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), size_of::<T>()) };
+            let _ = unsafe { mm::munmap(self.start as *mut _, self.len) };
         }
     }
 }

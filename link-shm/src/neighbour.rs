@@ -7,13 +7,13 @@ use engine::{Address, PeerId};
 use shim::Fault;
 
 use crate::bell::Bell;
+use crate::duplex::Duplex;
 use crate::memory::Mapping;
-use crate::ring::{Reader, Shared, Writer};
+use crate::ring::Shared;
 use crate::transfer::Transfers;
 
 pub struct Neighbour {
-    pub writer: Option<Writer<Mapping<Shared>>>,
-    pub reader: Option<Reader<Mapping<Shared>>>,
+    pub rings: Duplex<Mapping<Shared>>,
     pub peer: Option<PeerId>,
     pub address: Address,
     /// Known once it has sent any message.
@@ -35,8 +35,7 @@ pub struct Neighbour {
 impl Neighbour {
     pub fn new(address: Address) -> Self {
         Self {
-            writer: None,
-            reader: None,
+            rings: Duplex::new(),
             peer: None,
             address,
             identity: None,

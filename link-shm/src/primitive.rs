@@ -1,16 +1,18 @@
 //! What the ring and the bell are built from. The model checker's test supplies its own version.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use rustix::mm::{Advice, madvise};
 
-pub use crate::bulk::copy;
+use crate::cache;
+pub use crate::cache::{copy, cycles};
 
 /// The slots that a ring has room for. A power of two.
 pub const SLOTS: usize = 1024;
 /// The slots in use at first: those that share a page with the header.
-pub const FIRST_SLOTS: usize = 60;
+pub const FIRST_SLOTS: usize = 58;
 pub const SLOT_STEP: usize = 64;
 /// Bodies too long for a slot go in chunks, which are reused whole.
 pub const CHUNK: usize = 68 << 10;
@@ -21,60 +23,73 @@ pub const PAGE: usize = 4096;
 #[repr(transparent)]
 pub struct Bytes<const N: usize>(UnsafeCell<[u8; N]>);
 
-// SAFETY: every access is an unsafe call, whose caller must hold the range.
+// SAFETY: every access needs a `Span`, whose maker must hold the range.
 unsafe impl<const N: usize> Sync for Bytes<N> {}
 
 impl<const N: usize> Bytes<N> {
+    /// # Safety
+    /// The ring must have handed the range to this side.
     #[inline(always)]
-    pub fn at(&self, offset: usize, len: usize) -> *mut u8 {
+    pub unsafe fn span(&self, offset: usize, len: usize) -> Span<'_> {
         assert!(len <= N && offset <= N - len);
+        Span { start: self.at(offset), len, bytes: PhantomData }
+    }
+
+    #[inline(always)]
+    fn at(&self, offset: usize) -> *mut u8 {
         self.0.get().cast::<u8>().wrapping_add(offset)
     }
 
-    /// # Safety
-    /// The ring must have handed the range to the reader.
+    /// Only a hint, so any offset will do.
     #[inline(always)]
-    pub unsafe fn read<R>(&self, offset: usize, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
-        // SAFETY: `at` checks the bounds, and the caller holds the range.
-        read(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) })
+    pub fn will_read(&self, offset: usize) {
+        cache::will_read(self.at(offset));
     }
 
-    /// # Safety
-    /// The ring must have handed the range to the writer.
     #[inline(always)]
-    pub unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
-        // SAFETY: `at` checks the bounds, and the caller holds the range.
-        fill(unsafe { std::slice::from_raw_parts_mut(self.at(offset, len), len) })
+    pub fn will_write(&self, offset: usize) {
+        cache::will_write(self.at(offset));
+    }
+}
+
+/// Shared bytes that this side holds.
+pub struct Span<'a> {
+    start: *mut u8,
+    len: usize,
+    bytes: PhantomData<&'a UnsafeCell<[u8]>>,
+}
+
+impl Span<'_> {
+    #[inline(always)]
+    pub fn read<R>(self, read: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: we hold these bytes.
+        read(unsafe { std::slice::from_raw_parts(self.start, self.len) })
     }
 
-    /// Takes the range's lines from other caches, so that writing it later is quick. It spoils them.
-    ///
-    /// # Safety
-    /// As for `write`.
-    pub unsafe fn claim(&self, offset: usize, len: usize) {
-        // SAFETY: `at` checks the bounds, and the caller holds the range.
-        unsafe { crate::bulk::zero(self.at(offset, len), len) };
+    #[inline(always)]
+    pub fn write(self, fill: impl FnOnce(&mut [u8])) {
+        // SAFETY: we hold these bytes.
+        fill(unsafe { std::slice::from_raw_parts_mut(self.start, self.len) })
     }
 
-    /// Allocates the pages under the range, and spoils its contents.
+    /// Takes the lines from other caches, so that writing them later is quick. It spoils them.
+    pub fn claim(self) {
+        self.write(cache::zero);
+    }
+
+    /// Allocates the pages, and spoils their contents.
     ///
     /// The kernel makes the first write, so that a lack of memory is an error rather than SIGBUS.
-    ///
-    /// # Safety
-    /// As for `write`.
-    pub unsafe fn allocate(&self, offset: usize, len: usize) -> bool {
-        (offset..offset + len).step_by(PAGE).all(|offset| {
-            // SAFETY: the call writes four bytes, which `at` checks and the caller holds.
-            unsafe { libc::syscall(libc::SYS_getcpu, self.at(offset, 4), 0usize, 0usize) == 0 }
+    pub fn allocate(self) -> bool {
+        (4..=self.len).step_by(PAGE).all(|end| {
+            // SAFETY: the call writes the four bytes before `end`, which we hold.
+            unsafe { libc::syscall(libc::SYS_getcpu, self.start.add(end - 4), 0usize, 0usize) == 0 }
         })
     }
 
-    /// Gives the pages back to the system. The bytes must start on a page.
-    ///
-    /// # Safety
-    /// As for `write`, for all the bytes.
-    pub unsafe fn free(&self) {
-        // SAFETY: only these bytes change. If the call fails, the pages merely stay.
-        let _ = unsafe { madvise(self.at(0, N).cast(), N, Advice::LinuxRemove) };
+    /// Gives the pages back to the system. The span must start on one.
+    pub fn free(self) {
+        // SAFETY: only our bytes change. If the call fails, the pages merely stay.
+        let _ = unsafe { madvise(self.start.cast(), self.len, Advice::LinuxRemove) };
     }
 }

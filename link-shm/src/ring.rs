@@ -10,13 +10,20 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-use crate::primitive::{AtomicU32, AtomicU64, Bytes, CHUNK, CHUNKS, FIRST_SLOTS, PAGE, SLOT_STEP, SLOTS, copy, fence};
+use crate::primitive::{
+    AtomicU32, AtomicU64, Bytes, CHUNK, CHUNKS, FIRST_SLOTS, PAGE, SLOT_STEP, SLOTS, Span, copy, fence,
+};
 
 /// The longest packet that travels in its slot.
 pub const INLINE: usize = 60;
 const LINE: usize = 64;
 /// The room that a payload may skip.
 pub const SLACK: usize = LINE;
+/// A waiting reader keeps fetching the lines of a body up to this long, along with the stamp.
+pub const WATCHED_BODY: usize = 512;
+/// How many slots ahead each side fetches in a burst. The reader stays behind what the writer has taken.
+const WRITE_AHEAD: usize = 6;
+const READ_AHEAD: usize = 4;
 const BODIES: usize = CHUNK * CHUNKS;
 
 // A stamp holds the packet's number in its upper half, then these flags, then an inline length.
@@ -66,6 +73,7 @@ pub struct Bodies(pub Bytes<BODIES>);
 pub struct Shared {
     pub signals: Apart<Signals>,
     pub consumed: Apart<AtomicU64>,
+    pub mailbox: Apart<Slot>,
     pub slots: [Slot; SLOTS],
     pub bodies: Bodies,
 }
@@ -110,6 +118,8 @@ pub struct Writer<M> {
     allocated: usize,
     consumed: u64,
     held: bool,
+    /// The packets sent since `end_burst`.
+    burst: usize,
     /// `consumed` and `held` when something last found no room.
     refused_at: (u64, bool),
 }
@@ -129,6 +139,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             allocated: 0,
             consumed: 0,
             held: false,
+            burst: 0,
             refused_at: (0, false),
         }
     }
@@ -139,11 +150,12 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         self.sent != self.limit && (len <= INLINE || len <= self.room.end - self.room.start)
     }
 
-    /// Makes room for a packet of at most `CHUNK` bytes.
-    pub fn reserve(&mut self, len: usize, budget: &mut Budget) -> Result<(), Refusal> {
+    /// Makes room for a packet of `len` bytes and then `payload`, and writes the latter.
+    /// With `SLACK`, it must fit a chunk.
+    pub fn reserve(&mut self, len: usize, payload: &[u8], budget: &mut Budget) -> Result<(), Refusal> {
         self.reserve_slot(budget)?;
-        if len > INLINE {
-            self.reserve_body(len, budget)?;
+        if len > INLINE || !payload.is_empty() {
+            self.reserve_body(len + payload.len() + SLACK, budget)?;
         }
         if self.held {
             self.refresh();
@@ -152,89 +164,96 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             self.limit = self.sent;
             return Err(self.full());
         }
+        self.write_payload(len, payload);
         Ok(())
     }
 
-    /// `has_room` or `reserve` must have agreed to `len`.
-    #[inline(always)]
-    pub fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> Sent {
-        debug_assert!(self.has_room(len));
-        if len > INLINE {
-            self.write_body(len, fill);
-            return self.publish(IN_CHUNK);
-        }
-        // SAFETY: the reader has released every slot below `limit`.
-        unsafe { self.memory.slots[self.slot % SLOTS].bytes.write(0, len, fill) };
-        self.publish(len as u32)
-    }
-
-    /// Sends the `len` bytes that `fill` writes, then `payload`. They need `SLACK` more room.
-    #[inline(always)]
-    pub fn send_with(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), payload: &[u8]) -> Sent {
-        debug_assert!(self.has_room(len + payload.len() + SLACK));
-        self.write_payload(len, fill, payload);
-        self.publish(IN_CHUNK)
-    }
-
-    /// Notes pass even while the reader holds packets back.
-    pub fn send_note(&mut self, note: Note, payload: &[u8], budget: &mut Budget) -> Result<Sent, Refusal> {
-        self.reserve_slot(budget)?;
+    fn write_payload(&mut self, len: usize, payload: &[u8]) {
         if payload.is_empty() {
-            self.write_body(0, |_| ());
-        } else {
-            self.reserve_body(payload.len() + SLACK, budget)?;
-            self.write_payload(0, |_| (), payload);
+            return;
         }
-        let fill_note = |bytes: &mut [u8]| {
-            for (bytes, word) in bytes.chunks_exact_mut(8).zip(note) {
-                bytes.copy_from_slice(&word.to_ne_bytes());
-            }
-        };
-        // SAFETY: the reader has released every slot below `limit`.
-        unsafe { self.memory.slots[self.slot % SLOTS].bytes.write(8, size_of::<Note>(), fill_note) };
-        let sent = self.publish(NOTE | IN_CHUNK);
-        if self.held {
-            self.limit = self.sent;
-        }
-        Ok(sent)
-    }
-
-    /// Uses idle time to make the next packet quick to write, if it is about `len` bytes long.
-    pub fn prepare(&mut self, len: usize, budget: &mut Budget) {
-        if self.reserve_body(len, budget).is_ok() {
-            // SAFETY: the reader has released the current chunk.
-            unsafe { self.memory.bodies.0.claim(self.room.start, len) };
-        }
-    }
-
-    #[inline(always)]
-    fn write_payload(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), payload: &[u8]) {
         // AMD's processors copy several times slower to a place that is less than a line further
         // into its page than the source is.
         if (1..LINE).contains(&((self.room.start + len).wrapping_sub(payload.as_ptr() as usize) % PAGE)) {
             self.room.start += SLACK;
         }
-        self.write_body(len + payload.len(), |body| {
-            let (header, rest) = body.split_at_mut(len);
-            copy(payload, rest);
-            fill(header);
-        });
+        // SAFETY: the reader has released the current chunk.
+        unsafe { self.memory.bodies.0.span(self.room.start + len, payload.len()) }.write(|body| copy(payload, body));
     }
 
+    /// Where a packet's first `len` bytes go. `has_room` or `reserve` must have agreed to it.
     #[inline(always)]
-    fn write_body(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let offset = self.room.start;
-        self.room.start += len.next_multiple_of(LINE);
-        let place = (offset as u64) << 32 | len as u64;
+    pub fn space(&self, len: usize, payload_len: usize) -> Span<'_> {
+        debug_assert!(self.has_room(len + payload_len));
         // SAFETY: the reader has released the current chunk, and every slot below `limit`.
         unsafe {
-            self.memory.bodies.0.write(offset, len, fill);
-            self.memory.slots[self.slot % SLOTS].bytes.write(0, 8, |bytes| bytes.copy_from_slice(&place.to_ne_bytes()));
+            if len <= INLINE && payload_len == 0 {
+                self.memory.slots[self.slot % SLOTS].bytes.span(0, len)
+            } else {
+                self.memory.bodies.0.span(self.room.start, len)
+            }
+        }
+    }
+
+    /// Sends the packet whose `space` has been filled.
+    #[inline(always)]
+    pub fn commit(&mut self, len: usize, payload_len: usize) {
+        let is_inline = len <= INLINE && payload_len == 0;
+        let details = if is_inline { len as u32 } else { self.commit_body(len + payload_len) };
+        self.publish(details);
+        // Lines that are asked for together cross together. Outside a burst the coming slots are
+        // best left with the reader, who looks at the next one before answering.
+        self.burst += 1;
+        if is_inline && self.burst > 2 {
+            self.memory.slots[(self.slot + WRITE_AHEAD) % SLOTS].bytes.will_write(0);
         }
     }
 
     #[inline(always)]
-    fn publish(&mut self, mut details: u32) -> Sent {
+    pub fn end_burst(&mut self) {
+        self.burst = 0;
+    }
+
+    /// Notes pass even while the reader holds packets back.
+    pub fn send_note(&mut self, note: Note, payload: &[u8], budget: &mut Budget) -> Result<Sent, Refusal> {
+        self.reserve_slot(budget)?;
+        if !payload.is_empty() {
+            self.reserve_body(payload.len() + SLACK, budget)?;
+        }
+        self.write_payload(0, payload);
+        let details = self.commit_body(payload.len());
+        (1..).zip(note).for_each(|(index, word)| self.write_word(index, word));
+        self.publish(details | NOTE);
+        if self.held {
+            self.limit = self.sent;
+        }
+        Ok(self.announce())
+    }
+
+    /// Uses idle time to make the next packet quick to write, if it is about `len` bytes long.
+    pub fn prepare(&mut self, len: usize, budget: &mut Budget) {
+        if self.reserve_body(len + SLACK, budget).is_ok() {
+            // SAFETY: the reader has released the current chunk.
+            unsafe { self.memory.bodies.0.span(self.room.start, len.next_multiple_of(LINE)) }.claim();
+        }
+    }
+
+    #[inline(always)]
+    fn commit_body(&mut self, len: usize) -> u32 {
+        self.write_word(0, (self.room.start as u64) << 32 | len as u64);
+        self.room.start += len.next_multiple_of(LINE);
+        IN_CHUNK
+    }
+
+    #[inline(always)]
+    fn write_word(&self, index: usize, word: u64) {
+        // SAFETY: the reader has released every slot below `limit`.
+        let span = unsafe { self.memory.slots[self.slot % SLOTS].bytes.span(index * 8, 8) };
+        span.write(|bytes| bytes.copy_from_slice(&word.to_ne_bytes()));
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, mut details: u32) {
         let (slot, number) = (self.slot, self.sent);
         self.sent += 1;
         self.slot += 1;
@@ -243,6 +262,11 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             details |= LAST_OF_LAP;
         }
         self.memory.slots[slot % SLOTS].stamp.store(stamp(number) | details, Release);
+    }
+
+    /// Must follow each packet.
+    #[inline(always)]
+    pub fn announce(&self) -> Sent {
         compiler_fence(SeqCst);
         if self.memory.signals.0.attention.load(Relaxed) == POLLED { Sent::Done } else { self.check_attention() }
     }
@@ -297,7 +321,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         self.refresh();
         let is_wanted = budget.0 < Budget::AMPLE || self.sent - self.consumed > self.lap as u64 / 4;
         // SAFETY: no lap has reached this slot yet. It is the first of its page.
-        if is_wanted && unsafe { self.memory.slots[self.lap].bytes.allocate(0, INLINE) } {
+        if is_wanted && unsafe { self.memory.slots[self.lap].bytes.span(0, INLINE) }.allocate() {
             self.lap += SLOT_STEP;
             budget.0 += SLOT_STEP * LINE;
         }
@@ -312,14 +336,14 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         if end > self.allocated {
             let more = end.next_multiple_of(PAGE) - self.allocated;
             // SAFETY: nothing past `allocated` has been used.
-            if !unsafe { self.memory.bodies.0.allocate(self.allocated, more) } {
+            if !unsafe { self.memory.bodies.0.span(self.allocated, more) }.allocate() {
                 self.refresh();
                 return Err(if self.sent == self.consumed { Refusal::NoMemory } else { self.full() });
             }
             self.allocated += more;
             budget.0 += more;
         }
-        self.room.end = self.allocated.min((self.chunk + 1) * CHUNK).max(self.room.start);
+        self.room.end = self.allocated.min((self.chunk + 1) * CHUNK);
         Ok(())
     }
 
@@ -347,6 +371,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         Ok(())
     }
 
+    #[inline(always)]
     pub fn sent(&self) -> u64 {
         self.sent
     }
@@ -359,7 +384,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         self.refresh();
         if self.consumed == self.sent {
             // SAFETY: the reader has released everything.
-            unsafe { self.memory.bodies.0.free() };
+            unsafe { self.memory.bodies.0.span(0, BODIES) }.free();
             budget.0 -= self.allocated;
             (self.allocated, self.chunk, self.room) = (0, 0, 0..0);
             self.retired.clear();
@@ -392,13 +417,23 @@ pub enum Wait {
 }
 
 #[inline(always)]
-fn stamp(number: u64) -> u32 {
+pub fn stamp(number: u64) -> u32 {
     (number as u32) << 16 | WRITTEN
 }
 
-pub enum Item<'a> {
-    Packet(&'a [u8]),
-    Note(Note, &'a [u8]),
+pub struct Item<'a> {
+    /// For `read_note`, if this is no packet.
+    pub note: Option<Span<'a>>,
+    pub body: Span<'a>,
+}
+
+pub fn read_note(note: Span) -> Note {
+    note.read(|bytes| std::array::from_fn(|index| word(&bytes[index * 8..])))
+}
+
+#[inline(always)]
+fn word(bytes: &[u8]) -> u64 {
+    bytes.first_chunk().copied().map_or(0, u64::from_ne_bytes)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -408,50 +443,59 @@ pub struct Reader<M> {
     memory: M,
     received: u64,
     slot: usize,
+    /// Where the next body will be, if it is a short one like the last.
+    likely_body: std::ops::Range<usize>,
     is_polled: bool,
 }
 
 impl<M: Deref<Target = Shared>> Reader<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, received: 0, slot: 0, is_polled: false }
+        Self { memory, received: 0, slot: 0, likely_body: 0..0, is_polled: false }
     }
 
     /// What the next slot's stamp says, once it is written.
     #[inline(always)]
-    pub fn peek(&self) -> Option<Details> {
+    pub fn peek(&self) -> Option<u32> {
         let details = self.memory.slots[self.slot % SLOTS].stamp.load(Acquire) ^ stamp(self.received);
-        (details <= DETAILS).then_some(Details(details))
+        (details <= DETAILS).then_some(details)
     }
 
-    /// Shows the item that `peek` found, and moves past it. It stays in place until `release`.
+    /// Lets a short body cross at the same time as its stamp, rather than after it.
     #[inline(always)]
-    pub fn take(&mut self, Details(details): Details, show: impl FnOnce(Item)) -> Result<(), Corrupt> {
+    pub fn expect_body(&self) {
+        let mut line = self.likely_body.start;
+        while line < self.likely_body.end {
+            self.memory.bodies.0.will_read(line);
+            line += LINE;
+        }
+    }
+
+    /// Moves past the item that `peek` found. It stays in place until `release`.
+    #[inline(always)]
+    pub fn take(&mut self, details: u32, is_in_burst: bool) -> Result<Item<'_>, Corrupt> {
         let slot = &self.memory.slots[self.slot % SLOTS];
         self.received += 1;
         self.slot = if details & LAST_OF_LAP == 0 { self.slot + 1 } else { 0 };
         let inline_len = (details & !LAST_OF_LAP) as usize;
         if inline_len <= INLINE {
+            self.likely_body.end = 0;
+            if is_in_burst {
+                self.memory.slots[(self.slot + READ_AHEAD) % SLOTS].bytes.will_read(0);
+            }
             // SAFETY: the stamp handed this slot over.
-            unsafe { slot.bytes.read(0, inline_len, |bytes| show(Item::Packet(bytes))) };
-            return Ok(());
+            return Ok(Item { note: None, body: unsafe { slot.bytes.span(0, inline_len) } });
         }
-        let word = |index: usize| {
-            // SAFETY: as above.
-            unsafe { slot.bytes.read(index * 8, 8, |bytes| bytes.try_into().map_or(0, u64::from_ne_bytes)) }
-        };
-        let place = word(0);
+        // SAFETY: as above.
+        let (place, note) = unsafe { (slot.bytes.span(0, 8).read(word), slot.bytes.span(8, size_of::<Note>())) };
         let (offset, len) = ((place >> 32) as usize, place as u32 as usize);
         if details & IN_CHUNK == 0 || len > CHUNK || offset > BODIES - len {
             return Err(Corrupt);
         }
-        let note = (details & NOTE != 0).then(|| std::array::from_fn(|index| word(index + 1)));
-        let show_body = |body: &[u8]| match note {
-            Some(note) => show(Item::Note(note, body)),
-            None => show(Item::Packet(body)),
-        };
+        let next = offset + len.next_multiple_of(LINE);
+        self.likely_body = next..if len <= WATCHED_BODY { next + len } else { 0 };
         // SAFETY: the stamp handed the body over too.
-        unsafe { self.memory.bodies.0.read(offset, len, show_body) };
-        Ok(())
+        let body = unsafe { self.memory.bodies.0.span(offset, len) };
+        Ok(Item { note: (details & NOTE != 0).then_some(note), body })
     }
 
     /// Hands back what was taken. With `hold`, the writer soon stops sending packets.
@@ -470,36 +514,18 @@ impl<M: Deref<Target = Shared>> Reader<M> {
         self.received
     }
 
-    #[inline(always)]
-    pub fn is_polled(&self) -> bool {
-        self.is_polled
-    }
-
     /// Spares the writer its fences, for as long as the reader keeps looking.
+    #[inline(always)]
     pub fn promise_to_poll(&mut self) {
-        self.is_polled = true;
-        self.memory.signals.0.attention.store(POLLED, Relaxed);
+        if !std::mem::replace(&mut self.is_polled, true) {
+            self.memory.signals.0.attention.store(POLLED, Relaxed);
+        }
     }
 
-    /// Has the writer ring the bell for its next packet.
+    /// Has the writer ring the bell for its next packet. Look for one afterwards.
     pub fn park(&mut self) -> Wait {
         self.memory.signals.0.attention.store(PARKED, Relaxed);
         fence(SeqCst);
-        let was_polled = std::mem::take(&mut self.is_polled);
-        match (self.peek(), was_polled) {
-            (_, true) => Wait::LookAgain,
-            (Some(_), false) => Wait::Over,
-            (None, false) => Wait::Safe,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Details(u32);
-
-impl Details {
-    #[inline(always)]
-    pub fn has_body(self) -> bool {
-        self.0 & IN_CHUNK != 0
+        if std::mem::take(&mut self.is_polled) { Wait::LookAgain } else { Wait::Safe }
     }
 }

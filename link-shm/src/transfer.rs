@@ -23,7 +23,7 @@ const PIECE: u64 = 1;
 const SHORTEN: u64 = 2;
 const REFUSE: u64 = 3;
 
-const PIECE_LEN: usize = 32 << 10;
+pub const PIECE_LEN: usize = 32 << 10;
 const PIECES_AT_ONCE: usize = 16;
 /// How long a reader waits for a piece before it copies alone.
 const PATIENCE: Duration = Duration::from_micros(4);
@@ -156,7 +156,7 @@ impl ShmLink {
     /// Returns whether there was room.
     fn send_note(&mut self, number: usize, note: Note, body: Buffer) -> bool {
         // SAFETY: the caller holds the loan of `body`.
-        let body = unsafe { crate::bulk::bytes(body) };
+        let body = unsafe { crate::loan::bytes(body) };
         let sent = self.with_writer(number, |writer, budget| writer.send_note(note, body, budget));
         if sent == Ok(Sent::RingBell) {
             self.ring_bell(number);

@@ -54,6 +54,27 @@ fn packets_of_every_size_arrive_in_order() {
 }
 
 #[test]
+fn order_holds_in_a_conversation() {
+    let (mut first, mut second, to_second) = pair();
+    let to_first = second.open(&first.address);
+    let (mut random, mut sent) = (fastrand::Rng::with_seed(1), [0, 0]);
+    let packet = |index: u64| pattern(index, [8, 60, 8, 61, 0][index as usize % 5]);
+    for _ in 0..200_000 {
+        let side = random.usize(..2);
+        let (node, peer) = if side == 0 { (&mut first, to_second) } else { (&mut second, to_first) };
+        if random.bool() {
+            node.poll();
+        } else {
+            sent[side] += u64::from(node.try_send(peer, &packet(sent[side])).is_ok());
+        }
+    }
+    for (mut node, count) in [(second, sent[0]), (first, sent[1])] {
+        node.await_packets(count as usize);
+        assert!(node.record.packets.into_iter().map(|(_, bytes)| bytes).eq((0..count).map(packet)));
+    }
+}
+
+#[test]
 fn open_refuses_what_it_cannot_reach() {
     let listener = Node::new();
     let mut vetoing = ShmLink::listen(PROVIDER, &new_address(), |_| false).unwrap();

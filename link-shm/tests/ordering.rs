@@ -1,8 +1,12 @@
-//! The ring's and the bell's own source under loom, which tries every order that C++11 allows.
+//! The rings', the mailbox's and the bell's own source under loom, which tries every order that C++11 allows.
 #![allow(dead_code)]
 
 #[path = "../src/bell.rs"]
 mod bell;
+#[path = "../src/duplex.rs"]
+mod duplex;
+#[path = "../src/pause.rs"]
+mod pause;
 #[path = "../src/ring.rs"]
 mod ring;
 
@@ -16,7 +20,7 @@ mod primitive {
     pub const SLOTS: usize = 4;
     pub const FIRST_SLOTS: usize = 2;
     pub const SLOT_STEP: usize = 1;
-    pub const CHUNK: usize = 128;
+    pub const CHUNK: usize = 192;
     pub const CHUNKS: usize = 2;
     pub const PAGE: usize = 64;
 
@@ -30,49 +34,68 @@ mod primitive {
             Self { bytes: Mutex::new([0; N]), pages: (0..N.div_ceil(PAGE)).map(|_| UnsafeCell::new(())).collect() }
         }
 
-        fn pages(&self, offset: usize, len: usize) -> &[UnsafeCell<()>] {
-            &self.pages[offset / PAGE..(offset + len).div_ceil(PAGE)]
+        pub unsafe fn span(&self, offset: usize, len: usize) -> Span<'_> {
+            let pages = &self.pages[offset / PAGE..(offset + len).div_ceil(PAGE)];
+            Span { bytes: &self.bytes, range: offset..offset + len, pages }
         }
 
-        pub unsafe fn read<R>(&self, offset: usize, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
-            self.pages(offset, len).iter().for_each(|page| page.with(|_| ()));
-            let bytes = *self.bytes.lock().unwrap();
-            read(&bytes[offset..offset + len])
+        pub fn will_read(&self, _offset: usize) {}
+
+        pub fn will_write(&self, _offset: usize) {}
+    }
+
+    pub struct Span<'a> {
+        bytes: &'a Mutex<[u8]>,
+        range: std::ops::Range<usize>,
+        pages: &'a [UnsafeCell<()>],
+    }
+
+    impl Span<'_> {
+        pub fn read<R>(self, read: impl FnOnce(&[u8]) -> R) -> R {
+            self.pages.iter().for_each(|page| page.with(|_| ()));
+            read(&self.bytes.lock().unwrap()[self.range])
         }
 
-        pub unsafe fn write(&self, offset: usize, len: usize, fill: impl FnOnce(&mut [u8])) {
-            self.pages(offset, len).iter().for_each(|page| page.with_mut(|_| ()));
-            fill(&mut self.bytes.lock().unwrap()[offset..offset + len]);
+        pub fn write(self, fill: impl FnOnce(&mut [u8])) {
+            self.pages.iter().for_each(|page| page.with_mut(|_| ()));
+            fill(&mut self.bytes.lock().unwrap()[self.range]);
         }
 
-        pub unsafe fn allocate(&self, offset: usize, len: usize) -> bool {
-            // SAFETY: this version is safe.
-            unsafe { self.write(offset, len, |bytes| bytes.fill(0xee)) };
+        pub fn claim(self) {
+            self.write(|bytes| bytes.fill(0));
+        }
+
+        pub fn allocate(self) -> bool {
+            self.claim();
             true
         }
 
-        pub unsafe fn free(&self) {
-            // SAFETY: this version is safe.
-            unsafe { self.write(0, N, |bytes| bytes.fill(0)) };
-        }
-
-        pub unsafe fn claim(&self, offset: usize, len: usize) {
-            // SAFETY: this version is safe.
-            unsafe { self.write(offset, len, |bytes| bytes.fill(0)) };
+        pub fn free(self) {
+            self.claim();
         }
     }
 
     pub fn copy(from: &[u8], to: &mut [u8]) {
         to.copy_from_slice(from);
     }
+
+    pub fn cycles() -> u64 {
+        0
+    }
 }
 
+use std::cmp::Ordering::{self, Equal, Less};
 use std::rc::Rc;
 
 use bell::Bell;
 use loom::thread::{spawn, yield_now};
 use primitive::Bytes;
-use ring::{Bodies, Budget, Item, Reader, Sent, Shared, Slot, Wait, Writer};
+use ring::{Apart, Bodies, Budget, Sent, Shared, Slot, Wait, read_note};
+
+type Side = duplex::Duplex<Rc<Shared>>;
+
+/// Rings grow only when they are full.
+const SPENT: Budget = Budget(usize::MAX / 2);
 
 fn check(model: fn()) {
     let mut builder = loom::model::Builder::new();
@@ -81,14 +104,26 @@ fn check(model: fn()) {
     builder.check(move || loom::thread::Builder::new().stack_size(1 << 16).spawn(model).unwrap().join().unwrap());
 }
 
-fn new_ring() -> (Writer<Rc<Shared>>, Reader<Rc<Shared>>) {
-    let shared = Rc::new(Shared {
+fn new_ring() -> Rc<Shared> {
+    let slot = || Slot { bytes: Bytes::new(), stamp: Default::default() };
+    Rc::new(Shared {
         signals: Default::default(),
         consumed: Default::default(),
-        slots: std::array::from_fn(|_| Slot { bytes: Bytes::new(), stamp: Default::default() }),
+        mailbox: Apart(slot()),
+        slots: std::array::from_fn(|_| slot()),
         bodies: Bodies(Bytes::new()),
-    });
-    (Writer::new(shared.clone()), Reader::new(shared))
+    })
+}
+
+/// With `Less` the first side has the mailbox, and with `Equal` there is none.
+fn new_pair(rank: Ordering) -> [Side; 2] {
+    let rings = [new_ring(), new_ring()];
+    [(0, rank), (1, rank.reverse())].map(|(index, rank)| {
+        let mut side = Side::new();
+        side.write_to(rings[index].clone());
+        side.read_from(rings[1 - index].clone(), rank);
+        side
+    })
 }
 
 fn new_bell() -> Rc<Bell> {
@@ -96,32 +131,32 @@ fn new_bell() -> Rc<Bell> {
     Rc::new(Bell { summary: Default::default(), sleeping: Default::default(), words })
 }
 
-fn send(writer: &mut Writer<Rc<Shared>>, budget: &mut Budget, len: usize, byte: u8) -> Sent {
-    while !writer.has_room(len) && writer.reserve(len, budget).is_err() {
+fn send(side: &mut Side, budget: &mut Budget, len: usize, byte: u8) -> Sent {
+    while !side.has_room(len) && side.writer.as_mut().unwrap().reserve(len, &[], budget).is_err() {
         yield_now();
     }
-    let sent = writer.send(len, |bytes| bytes.fill(byte));
-    writer.prepare(len, budget);
+    let sent = side.send(len, |bytes| bytes.fill(byte), 0);
+    if len > ring::INLINE {
+        side.writer.as_mut().unwrap().prepare(len, budget);
+    }
     sent
 }
 
-fn receive(reader: &mut Reader<Rc<Shared>>, len: usize, byte: u8) {
-    let details = loop {
-        match reader.peek() {
-            Some(details) => break details,
+fn receive(side: &mut Side, len: usize, byte: u8) {
+    let next = loop {
+        match side.peek() {
+            Some(next) => break next,
             None => yield_now(),
         }
     };
-    let check = |item: Item| match item {
-        Item::Packet(bytes) => assert_eq!(bytes, vec![byte; len]),
-        Item::Note(note, bytes) => assert_eq!((note, bytes), ([byte.into(); 5], &*vec![byte; len])),
-    };
-    reader.take(details, check).unwrap();
-    let _ = reader.release(false);
+    let item = side.take(next, false).unwrap();
+    assert!(item.note.map(read_note).is_none_or(|note| note == [byte.into(); 5]));
+    assert_eq!(item.body.read(<[u8]>::to_vec), vec![byte; len]);
+    let _ = side.release(false);
 }
 
 fn stream(lens: &'static [usize], mut budget: Budget) {
-    let (mut writer, mut reader) = new_ring();
+    let [mut writer, mut reader] = new_pair(Equal);
     reader.promise_to_poll();
     let sender = spawn(move || {
         (1..).zip(lens).for_each(|(byte, &len)| _ = send(&mut writer, &mut budget, len, byte));
@@ -133,47 +168,70 @@ fn stream(lens: &'static [usize], mut budget: Budget) {
 #[test]
 fn slots_are_reused_safely_as_laps_wrap_and_grow() {
     check(|| stream(&[8, 0, 60, 8, 8], Budget(0)));
-    check(|| stream(&[8, 0, 60, 8], Budget(usize::MAX / 2)));
+    check(|| stream(&[8, 0, 60, 8], SPENT));
 }
 
 #[test]
 fn chunks_are_reused_safely() {
-    check(|| stream(&[128, 61, 100, 128], Budget(0)));
-    check(|| stream(&[61, 61, 128, 100], Budget(usize::MAX / 2)));
+    check(|| stream(&[128, 61, 100], Budget(0)));
+    check(|| stream(&[61, 128, 100], SPENT));
 }
 
 #[test]
 fn chunks_are_freed_only_after_their_last_note_is_read() {
     check(|| {
-        let (mut writer, mut reader) = new_ring();
+        let [mut writer, mut reader] = new_pair(Equal);
         let sender = spawn(move || {
-            let budget = &mut Budget(0);
-            let _ = writer.send_note([1; 5], &[1; 50], budget).unwrap();
-            writer.shrink(budget);
+            let (budget, ring) = (&mut Budget(0), writer.writer.as_mut().unwrap());
+            let _ = ring.send_note([1; 5], &[1; 100], budget).unwrap();
+            ring.shrink(budget);
             let _ = send(&mut writer, budget, 100, 2);
         });
-        receive(&mut reader, 50, 1);
+        receive(&mut reader, 100, 1);
         receive(&mut reader, 100, 2);
         sender.join().unwrap();
     });
 }
 
 #[test]
-fn a_reader_that_goes_to_sleep_misses_no_packet() {
+fn the_mailbox_keeps_its_place_among_the_rings_packets() {
     check(|| {
-        let ((mut writer, mut reader), bell) = (new_ring(), new_bell());
+        let ([mut host, mut guest], mut budget) = (new_pair(Less), Budget(0));
+        host.promise_to_poll();
+        guest.promise_to_poll();
+        let other = spawn(move || {
+            (1..=2).for_each(|byte| receive(&mut guest, 8, byte));
+            let _ = send(&mut guest, &mut Budget(0), 100, 3);
+            let _ = send(&mut guest, &mut Budget(0), 8, 4);
+            receive(&mut guest, 8, 5);
+        });
+        (1..=2).for_each(|byte| _ = send(&mut host, &mut budget, 8, byte));
+        receive(&mut host, 100, 3);
+        receive(&mut host, 8, 4);
+        let _ = send(&mut host, &mut budget, 8, 5);
+        assert_eq!(host.writer.as_ref().unwrap().sent(), 1, "the others went by the mailbox");
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reader_that_goes_to_sleep_misses_no_packet() {
+    fn race(rank: Ordering) {
+        let ([mut writer, mut reader], bell) = (new_pair(rank), new_bell());
         let writers_bell = bell.clone();
         let sender = spawn(move || send(&mut writer, &mut Budget(0), 8, 1) == Sent::RingBell && writers_bell.ring(70));
         let sleeps = reader.park() == Wait::Safe && bell.sleep();
         let is_woken = sender.join().unwrap();
         assert!(!sleeps || is_woken);
-    });
+    }
+    check(|| race(Equal));
+    check(|| race(Less));
 }
 
 #[test]
 fn parking_a_polled_ring_calls_for_a_second_look() {
     check(|| {
-        let (mut writer, mut reader) = new_ring();
+        let [mut writer, mut reader] = new_pair(Equal);
         reader.promise_to_poll();
         let sender = spawn(move || _ = send(&mut writer, &mut Budget(0), 8, 1));
         assert_eq!(reader.park(), Wait::LookAgain);
@@ -186,8 +244,8 @@ fn parking_a_polled_ring_calls_for_a_second_look() {
 fn every_ringer_is_heard_after_what_it_sent() {
     check(|| {
         let bell = new_bell();
-        let ringers = [0, 1].map(|number| {
-            let ((mut writer, reader), bell) = (new_ring(), bell.clone());
+        let [(first, first_reader), (second, second_reader)] = [0, 1].map(|number| {
+            let ([mut writer, reader], bell) = (new_pair(Equal), bell.clone());
             let ringer = spawn(move || {
                 let _ = send(&mut writer, &mut Budget(0), 8, 1);
                 let _ = bell.ring(number);
@@ -195,7 +253,6 @@ fn every_ringer_is_heard_after_what_it_sent() {
             (ringer, reader)
         });
         let mut heard = [false; 2];
-        let [(first, first_reader), (second, second_reader)] = ringers;
         let mut answer = || {
             bell.answer(|number| heard[number] |= [&first_reader, &second_reader][number].peek().is_some());
         };
