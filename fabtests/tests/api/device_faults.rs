@@ -14,6 +14,8 @@ scenarios! { [srd]:
     a_fatal_event_fails_pending_work,
 }
 
+scenarios!([srd_few_pages]: registering_past_the_limit_spares_earlier_regions);
+
 fn warm_pair() -> (std::rc::Rc<Peer>, std::rc::Rc<Peer>) {
     let (a, b) = pair();
     a.deliver(OTHER, &b, 8);
@@ -145,4 +147,14 @@ fn a_fatal_event_fails_pending_work() {
     assert_eq!(a.receive_outcome().unwrap_err().entry.context, 1);
     let event = wait_for(|| events.as_ref().unwrap().next().unwrap());
     assert_ne!(event.err, 0);
+}
+
+fn registering_past_the_limit_spares_earlier_regions() {
+    let (a, b) = warm_pair();
+    let earlier = b.register(outbox(1, 200_000));
+    assert_eq!(refusal(b.domain.register(Buf::new(16385 * 4096))), FI_ENOMEM);
+    let into = inbox(200_000);
+    post(|| a.ep.read(into, OTHER, earlier.remote(), 1));
+    a.sent();
+    assert_pattern(into, 1);
 }

@@ -46,21 +46,34 @@ fn torn_blocks(promised: bool, rounds: u64) -> u64 {
     torn.into_inner()
 }
 
+fn unopened() -> Node {
+    Node::prepare(&find(&hints(0)), &Setup::default()).unwrap()
+}
+
+/// Before release 46, rdma-core has neither EFA's RDMA write nor its order query.
+fn writes_are_native() -> bool {
+    !peer().ep.getopt::<bool>(FI_OPT_EFA_EMULATED_WRITE).unwrap()
+}
+
 fn a_polling_reader_never_sees_a_torn_block() {
-    assert_eq!(torn_blocks(true, 200), 0);
+    if writes_are_native() {
+        assert_eq!(torn_blocks(true, 200), 0);
+    } else {
+        assert_eq!(refusal(unopened().ep.setopt(OPTION, true)), FI_EOPNOTSUPP);
+    }
 }
 
 fn without_the_promise_blocks_tear() {
-    let node = Node::prepare(&find(&hints(0)), &Setup::default()).unwrap();
+    let node = unopened();
     for option in [OPTION, FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES] {
         assert_eq!(refusal(node.ep.setopt(option, true)), FI_EOPNOTSUPP);
         assert_eq!(node.ep.setopt(option, false), Ok(()));
     }
-    assert!(torn_blocks(false, 20_000) > 0);
+    assert!(!writes_are_native() || torn_blocks(false, 20_000) > 0);
 }
 
 fn the_option_checks_its_argument() {
-    let node = Node::prepare(&find(&hints(0)), &Setup::default()).unwrap();
+    let node = unopened();
     assert_eq!(refusal(node.ep.setopt(OPTION, 1u64)), FI_EINVAL);
-    assert_eq!(node.ep.setopt(OPTION, true), Ok(()));
+    assert_eq!(node.ep.setopt(OPTION, true).is_ok(), writes_are_native());
 }

@@ -6,6 +6,8 @@ scenarios!(two_processes);
 scenarios!([srd, srd_no_rdma]: with_stock_on_another_host);
 scenarios!([card_and_host]: on_one_host_beside_a_card, on_two_hosts);
 
+scenarios!([two_cards]: between_two_cards_of_one_host);
+
 fn trade_messages(peer: &Peer, line: &mut Line) {
     for size in SIZES {
         for (flags, unexpected) in [(0, false), (0, true), (FI_DELIVERY_COMPLETE, false)] {
@@ -111,4 +113,14 @@ fn on_one_host_beside_a_card() {
 
 fn on_two_hosts() {
     trade_with(Stage::start_on_other_host);
+}
+
+fn between_two_cards_of_one_host() {
+    let [a, b] =
+        ["efa_0-rdm", "efa_1-rdm"].map(|name| peer_with(&hints(0).with_domain(name), Setup::default(), |_| ()));
+    assert_ne!(a.ep.name().unwrap()[..16], b.ep.name().unwrap()[..16], "each card has its own GID");
+    let (a, b) = introduce(a, b);
+    for size in SIZES {
+        assert_eq!((a.deliver(OTHER, &b, size).source, b.deliver(OTHER, &a, size).source), (OTHER, OTHER));
+    }
 }

@@ -27,6 +27,7 @@ mod ordering;
 mod peer_death;
 mod pressure;
 mod process;
+mod raw_endpoints;
 mod rma;
 mod shared_contexts;
 mod threads;

@@ -52,13 +52,21 @@ pub struct Shape {
     pub threading: fi_threading,
     pub registered: bool,
     pub counters: bool,
+    /// A multi-receive buffer is used to its last byte.
+    pub packs_tightly: bool,
     pub idle_addresses: usize,
     pub threads: usize,
 }
 
 impl Shape {
-    pub const USUAL: Self =
-        Self { threading: FI_THREAD_DOMAIN, registered: true, counters: false, idle_addresses: 0, threads: 1 };
+    pub const USUAL: Self = Self {
+        threading: FI_THREAD_DOMAIN,
+        registered: true,
+        counters: false,
+        packs_tightly: false,
+        idle_addresses: 0,
+        threads: 1,
+    };
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -139,7 +147,7 @@ impl Case {
     }
 
     pub fn has_many_endpoints(&self) -> bool {
-        matches!(self.work, Work::Hub(_) | Work::Footprint(Footprint::ActivePeer(_)))
+        matches!(self.work, Work::Hub(100..) | Work::Footprint(Footprint::ActivePeer(100..)))
     }
 }
 

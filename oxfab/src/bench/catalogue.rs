@@ -120,7 +120,8 @@ impl Catalogue {
             ("multi-recv", Call::Send, Receive::MultiRecv),
         ] {
             for size in [8, 4 * KIB] {
-                self.transfer("sweep", link, manner, Transfer { receive, ..Transfer::new(call, size) });
+                let shape = Shape { packs_tightly: receive == Receive::MultiRecv, ..Shape::USUAL };
+                self.transfer("sweep", link, manner, Transfer { receive, shape, ..Transfer::new(call, size) });
             }
         }
         for call in [Call::Tsendmsg, Call::Writemsg, Call::Atomicmsg] {

@@ -22,11 +22,14 @@ pub struct Loopback {
 
 pub fn loop_back(provider: &str) -> Vec<Loopback> {
     let mut offers = Info::hints(provider, FI_EP_RDM, FI_TAGGED | FI_RMA).all().unwrap_or_default();
+    // Stock verbs has RDM only through ofi_rxm, which is listed first. Other layers are not ours to judge.
+    let preferred = offers.first().map(Info::provider_name);
+    offers.retain(|info| Some(info.provider_name()) == preferred);
     offers.dedup_by_key(|info| info.domain_name());
     let attempt = |info: &Info| Loopback {
         domain: format!("{} {}", info.provider_name(), info.domain_name()),
         is_ours: info.is_ours(),
-        uses_card: info.caps & FI_REMOTE_COMM != 0,
+        uses_card: !info.domain_name().starts_with("local"),
         error: transfer(info).err().map(|error| format!("{error:#}")),
     };
     offers.iter().map(attempt).collect()

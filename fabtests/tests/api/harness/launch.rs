@@ -52,6 +52,8 @@ fn recipe(link: &str) -> (&'static str, &'static [(&'static str, &'static str)])
         "srd_no_rdma" => ("--generation 0 --reorder 11 --poll", &[CARD_ONLY]),
         "srd_in_order" => ("--generation 2 --in-order", &[CARD_ONLY]),
         "srd_scrambled" => ("--generation 2 --scramble", &[CARD_ONLY]),
+        "srd_few_pages" => ("--max-pages 16384", &[CARD_ONLY]),
+        "two_cards" => ("--devices 2 --reorder 17", &[CARD_ONLY]),
         "card_and_host" => ("--generation 2 --reorder 13", &[]),
         "local" => ("", &[("FI_EFA_IFACE", "local")]),
         _ if link.starts_with("efa") => crate::efa::recipe(link),

@@ -12,11 +12,44 @@ use crate::bench::protocol::Answer;
 use crate::bench::report::Figure;
 
 const ARENA: usize = 8 * (4 << 20) + 4096;
+const LAPS: usize = 16;
 const DEPTH: usize = 999;
 /// The tag of messages that only keep the two sides in step.
 const SIGNAL: u64 = 1 << 20;
 const SENT: usize = 1;
 const RECEIVED: usize = 2;
+
+/// Times a run in laps, so that one during which another process took the CPU does not count.
+struct Laps {
+    turns_each: usize,
+    turns_left: usize,
+    ends: Vec<Instant>,
+}
+
+impl Laps {
+    fn start(turns: usize) -> Self {
+        let turns_each = turns.div_ceil(LAPS);
+        let mut ends = Vec::with_capacity(LAPS + 1);
+        ends.push(Instant::now());
+        Self { turns_each, turns_left: turns_each, ends }
+    }
+
+    #[inline(always)]
+    fn count_turn(&mut self) {
+        self.turns_left -= 1;
+        if self.turns_left == 0 {
+            self.turns_left = self.turns_each;
+            self.ends.push(Instant::now());
+        }
+    }
+
+    /// Nanoseconds a turn in the median lap, or 0 on a side that counts none.
+    fn median(&self) -> f64 {
+        let mut laps: Vec<_> = self.ends.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        laps.sort();
+        laps.get(laps.len() / 2).map_or(0.0, |lap| lap.as_nanos() as f64 / self.turns_each as f64)
+    }
+}
 
 /// One end of an exchange.
 pub struct Partner {
@@ -28,6 +61,7 @@ pub struct Partner {
     sends_pending: usize,
     /// Receive completions that no one has waited for yet.
     arrivals: usize,
+    laps: Laps,
 }
 
 impl Partner {
@@ -47,6 +81,7 @@ impl Partner {
             reader: Reader::new(),
             sends_pending: 0,
             arrivals: 0,
+            laps: Laps::start(1),
         })
     }
 
@@ -73,7 +108,7 @@ impl Partner {
         let stride = size.next_multiple_of(if size < 4096 { 64 } else { 4096 });
         let slots: Vec<_> = (0..per_turn).map(|index| self.arena.slice(index * stride, size)).collect();
         let messages = ((32 << 20) / size).min(if pattern == Pattern::Latency { 4000 } else { 12_000 });
-        let turns = (messages / per_turn).max(2);
+        let turns = (messages / per_turn).max(5);
 
         let mark = 0x80 | size as u8;
         slots.iter().for_each(|slot| slot.fill(mark));
@@ -82,14 +117,14 @@ impl Partner {
             slots[1].fill(0);
         }
         self.run(exchange, leads, &slots, turns.div_ceil(4), mark)?;
-        let start = Instant::now();
         self.run(exchange, leads, &slots, turns, mark)?;
-        let nanoseconds = start.elapsed().as_nanos() as f64 / (turns * per_turn) as f64;
+        let nanoseconds = self.laps.median() / per_turn as f64;
         ensure!(slots[1].to_vec() == vec![mark; size], "the data arrived damaged");
         Ok(Answer { figure: Figure::of(nanoseconds), ..Answer::default() })
     }
 
     fn run(&mut self, exchange: Exchange, leads: bool, slots: &[Buf], turns: usize, mark: u8) -> Result<()> {
+        self.laps = Laps::start(turns);
         match (exchange.pattern, leads) {
             (Pattern::Latency, _) => self.ping_pong(exchange, leads, slots, turns, mark),
             (_, true) => self.send_windows(exchange, slots, turns, mark),
@@ -116,6 +151,7 @@ impl Partner {
                 self.receive(inbox, 0)?;
             }
             self.wait_for_sends()?;
+            self.laps.count_turn();
         }
         Ok(())
     }
@@ -132,6 +168,7 @@ impl Partner {
                 self.signal()?;
             }
             self.wait_for_signal()?;
+            self.laps.count_turn();
         }
         Ok(())
     }

@@ -87,7 +87,7 @@ impl Pair {
             if shape.counters {
                 node.ep.bind(&node.domain.counter(FI_WAIT_NONE)?, events)?;
             }
-            if !provider.link.is_efa_direct() {
+            if shape.packs_tightly {
                 node.ep.setopt(FI_OPT_MIN_MULTI_RECV, 1usize)?;
             }
             node.ep.enable()?;
