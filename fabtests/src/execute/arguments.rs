@@ -51,7 +51,7 @@ impl Meeting {
         // Even when names are swapped over TCP, fabtests 1.17 hands `-s` to the provider, and so does fi_multi_ep.
         let listen = match (in_guest, route.stack, case.program()) {
             (false, Stack::Old, _) => String::new(),
-            (false, Stack::New, "fi_multi_ep") => format!("-O {address}"),
+            (false, Stack::New, "fi_multi_ep") => format!("-O {address} -B {}", ports[1]),
             _ => format!("-s {address}"),
         };
         Ok(Self { address, in_band, shape: case.shape, listen, ports, common })
@@ -97,6 +97,7 @@ fn economies(case: &Case, route: &Route) -> Vec<[&'static str; 2]> {
         "fi_rdm_atomic" | "fi_inject_test" | "fi_msg_inject" => return vec![["-S", "64"]],
         "fi_flood" | "fi_bw" => return vec![LARGE],
         "fi_multi_ep" if route.stack == Stack::New => return vec![LARGE],
+        "fi_dgram_pingpong" => return vec![["-W", "1"]],
         "fi_multinode" => return vec![["-I", "3"]],
         "fi_cq_test" => return vec![["-L", "32"]],
         program if program.ends_with("_pingpong") => ["-W", "1"],
