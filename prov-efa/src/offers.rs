@@ -37,6 +37,12 @@ impl Flavor {
         }
     }
 
+    /// Spares the making of offers that plainly cannot match.
+    fn may_suit(self, hints: &Info) -> bool {
+        let needs_engine = hints.caps.intersects(Flags::TAGGED | Flags::ATOMIC);
+        self == Self::Rdm || !needs_engine && (self == Self::Direct || hints.endpoint_type != sys::FI_EP_RDM)
+    }
+
     pub fn domain_name(self, card: &Card) -> String {
         format!("{}-{}", card.name(), if self == Self::Datagram { "dgrm" } else { "rdm" })
     }
@@ -44,11 +50,14 @@ impl Flavor {
 
 pub fn list(selection: &Selection, query: &Query<'_>) -> Result<Vec<Offer>> {
     let (source, destination) = addresses(query)?;
-    let cards = || selection.cards.iter().filter(|card| source.is_none_or(|source| source.gid == card.gid()));
-    let mut offers: Vec<_> = cards().map(|card| direct(card, query.hints)).collect();
-    offers.extend(cards().map(|card| rdm(card)));
+    let cards = |flavor: Flavor| {
+        let is_wanted = query.hints.is_none_or(|hints| flavor.may_suit(hints));
+        selection.cards.iter().filter(move |card| is_wanted && source.is_none_or(|source| source.gid == card.gid()))
+    };
+    let mut offers: Vec<_> = cards(Flavor::Direct).map(|card| direct(card, query.hints)).collect();
+    offers.extend(cards(Flavor::Rdm).map(|card| rdm(card)));
     offers.extend((selection.local && source.is_none()).then(local));
-    offers.extend(cards().map(|card| datagram(card)));
+    offers.extend(cards(Flavor::Datagram).map(|card| datagram(card)));
     for offer in &mut offers {
         offer.info.destination = destination.map(|address| address.to_bytes().to_vec());
     }

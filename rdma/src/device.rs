@@ -4,7 +4,7 @@ use std::ffi::{CStr, OsStr};
 use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::{Error, Handle, PciInfo, Result, fork, sys};
 
@@ -14,6 +14,7 @@ pub struct Device {
     raw: *mut sys::ibv_device,
     name: String,
     sysfs: PathBuf,
+    pci: OnceLock<PciInfo>,
     _list: Arc<DeviceList>,
 }
 
@@ -58,6 +59,7 @@ impl Device {
                 raw,
                 name: name.to_string_lossy().into_owned(),
                 sysfs: OsStr::from_bytes(sysfs.to_bytes()).into(),
+                pci: OnceLock::new(),
                 _list: Arc::clone(&list),
             }
         };
@@ -74,7 +76,7 @@ impl Device {
     }
 
     pub fn pci(&self) -> PciInfo {
-        PciInfo::read(&self.sysfs.join("device"))
+        self.pci.get_or_init(|| PciInfo::read(&self.sysfs.join("device"))).clone()
     }
 
     pub fn is_iwarp(&self) -> bool {

@@ -20,6 +20,8 @@ use super::storage::{Spares, Table};
 use crate::completion::Reporter;
 use crate::{Address, Av, DomainState, Limits, Link, Lock, PeerId};
 
+type Parsed<'a> = Result<Packet<'a>, wire::Malformed>;
+
 pub struct Core {
     pub peers: Peers,
     pub posted: ByKind<PostedQueue>,
@@ -176,20 +178,20 @@ impl Core {
 
     /// Takes any packet from a link.
     #[inline(never)]
-    pub fn on_packet(&mut self, from: PeerId, bytes: &[u8]) {
+    pub fn on_packet(&mut self, from: PeerId, parsed: &Parsed<'_>, bytes: &[u8]) {
         self.greet(from);
-        self.dispatch(from, bytes);
+        self.dispatch(from, parsed, bytes);
         if self.peers[from].stashed != 0 {
             self.release_stash(from);
         }
     }
 
-    pub fn dispatch(&mut self, from: PeerId, bytes: &[u8]) {
-        let Packet { header, payload, .. } = match wire::parse(bytes) {
-            Ok(packet) => packet,
-            Err(malformed) => return self.drop_packet(from, &malformed),
+    pub fn dispatch(&mut self, from: PeerId, parsed: &Parsed<'_>, bytes: &[u8]) {
+        let (header, payload) = match parsed {
+            Ok(packet) => (&packet.header, packet.payload),
+            Err(malformed) => return self.drop_packet(from, malformed),
         };
-        match header {
+        match *header {
             Header::Message(ref message) => self.on_message(from, message, payload, bytes),
             Header::Write(ref write) => self.on_write(from, write, payload),
             Header::Read(ref read) => self.on_read(from, read),

@@ -71,18 +71,19 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
 
     #[inline(never)]
     fn take_any_packet(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> bool {
-        let message = wire::parse_eager(bytes);
-        if let Some(expected) = connection_id {
-            let named = message
-                .as_ref()
-                .map_or_else(|| Some(wire::sender(bytes)?.connection_id), |message| message.connection_id);
-            if named.is_some_and(|named| named != expected) {
-                return false;
-            }
+        let is_foreign =
+            |named: Option<u32>| connection_id.zip(named).is_some_and(|(expected, named)| named != expected);
+        if let Some(message) = wire::parse_eager(bytes)
+            && !is_foreign(message.connection_id)
+            && self.deliver::<true>(from, message).is_some()
+        {
+            return true;
         }
-        if message.and_then(|message| self.deliver::<true>(from, message)).is_none() {
-            self.core.on_packet(from, bytes);
+        let parsed = wire::parse(bytes);
+        if is_foreign(parsed.as_ref().ok().and_then(|packet| packet.identity.connection_id())) {
+            return false;
         }
+        self.core.on_packet(from, &parsed, bytes);
         true
     }
 }

@@ -152,7 +152,7 @@ impl raw::Queue for Queue {
             }
         }
         if !more {
-            self.queues.flush_receives();
+            self.queues.announce_receives();
         }
         Ok(())
     }

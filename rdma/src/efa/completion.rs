@@ -149,8 +149,8 @@ impl CompletionRing {
     #[inline(always)]
     fn head(&self) -> Option<u64> {
         // SAFETY: the entry is inside the ring.
-        let head = unsafe { self.ring.next().read_volatile() };
-        ((head ^ self.phase) & PHASE == 0).then_some(head)
+        let head = unsafe { self.ring.next().read_volatile() } ^ self.phase;
+        (head & PHASE == 0).then_some(head)
     }
 
     #[inline(always)]
@@ -178,17 +178,17 @@ impl CompletionRing {
     }
 
     /// Does the card's part for an empty ring in host memory, from the top. One entry stays spare.
+    /// `next` fills in the second half of an entry that has one.
     #[inline(always)]
-    pub fn refill(&mut self, mut next: impl FnMut(usize) -> Option<(Completion, [u8; 16])>) {
+    pub fn refill(&mut self, mut next: impl FnMut(usize, &mut [u8; 16]) -> Option<Completion>) {
         assert_eq!(self.ring.entry_size, LONG_ENTRY_BYTES);
         self.ring.rewind();
         for index in 0.. {
             let entry = self.ring.entry(index);
             // SAFETY: the entry is inside the ring, and is long.
             unsafe {
-                let Some((completion, extension)) = next(index) else { return entry.write(0) };
+                let Some(completion) = next(index, &mut *entry.add(2).cast()) else { return entry.write(0) };
                 entry.cast::<[u64; 2]>().write([completion.head | PHASE, completion.source]);
-                entry.add(2).cast::<[u8; 16]>().write(extension);
             }
         }
     }
@@ -243,7 +243,7 @@ mod tests {
     fn a_short_refill_hides_the_longer_one_before_it() {
         let mut ring = CompletionRing::new(Ring::in_host_memory(4, LONG_ENTRY_BYTES));
         for count in [3, 1, 0, 2] {
-            ring.refill(|index| (index < count).then(|| (Completion::of_send(index as u16, Status::OK), [0; 16])));
+            ring.refill(|index, _| (index < count).then(|| Completion::of_send(index as u16, Status::OK)));
             assert!(std::iter::from_fn(|| ring.pop()).map(Completion::id).eq(0..count as u16));
         }
     }

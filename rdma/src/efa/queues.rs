@@ -263,8 +263,15 @@ impl Queues {
 
     #[inline(always)]
     pub fn flush_receives(&mut self) {
-        if self.receive.waiting() != 0
-            && !self.receive.ring_doorbell()
+        if self.receive.waiting() != 0 {
+            self.announce_receives();
+        }
+    }
+
+    /// As [`flush_receives`](Self::flush_receives), for a caller that knows there are some.
+    #[inline(always)]
+    pub fn announce_receives(&mut self) {
+        if !self.receive.ring_doorbell()
             && let Some(relay) = &mut self.relay
         {
             relay.receive(&mut self.receive);

@@ -65,7 +65,9 @@ impl Relay {
         // SAFETY: the queue pair is live, and whoever pushed each request vouched for it.
         let status = unsafe {
             call!(self.qp, wr_start);
-            requests.clone().for_each(|request| self.build(request));
+            for request in requests.clone() {
+                self.build(request);
+            }
             call!(self.qp, wr_complete)
         };
         if let Err(error) = Error::check("ibv_wr_complete", status) {
@@ -169,11 +171,11 @@ impl Relay {
         unsafe {
             if call!(self.cq, start_poll, &mut attr) != 0 {
                 let Some(refusal) = self.refused.pop_front() else { return false };
-                ring.refill(|index| (index == 0).then_some((refusal, [0; 16])));
+                ring.refill(|index, _| (index == 0).then_some(refusal));
                 return true;
             }
-            ring.refill(|index| {
-                (index == 0 || index < BATCH && call!(self.cq, next_poll) == 0).then(|| self.current())
+            ring.refill(|index, extension| {
+                (index == 0 || index < BATCH && call!(self.cq, next_poll) == 0).then(|| self.current(extension))
             });
             call!(self.cq, end_poll);
         }
@@ -183,9 +185,8 @@ impl Relay {
     /// # Safety
     /// A poll is open, on an entry.
     #[inline(always)]
-    unsafe fn current(&self) -> (Completion, [u8; 16]) {
+    unsafe fn current(&self, extension: &mut [u8; 16]) -> Completion {
         let (cq, efa_cq) = (self.cq, self.efa_cq);
-        let mut extension = [0; 16];
         // SAFETY: the caller's promise; each reader was asked for when the queue was made.
         unsafe {
             let id = (*cq).wr_id as u16;
@@ -195,7 +196,7 @@ impl Relay {
             };
             let opcode = call!(cq, read_opcode);
             if opcode & sys::ibv_wc_opcode::IBV_WC_RECV == 0 {
-                return (Completion::of_send(id, status), extension);
+                return Completion::of_send(id, status);
             }
             let is_write = opcode == sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM;
             let has_immediate = call!(cq, read_wc_flags) & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0;
@@ -213,9 +214,9 @@ impl Relay {
             } else if completion.source_card().is_none() && self.reports_gid {
                 let mut gid = Gid::default().into();
                 ((*efa_cq).read_sgid)(efa_cq, &mut gid);
-                extension = Gid::from(gid).0;
+                *extension = Gid::from(gid).0;
             }
-            (completion, extension)
+            completion
         }
     }
 }

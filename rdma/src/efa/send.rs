@@ -229,7 +229,7 @@ unsafe fn store<const N: usize>(to: *mut u64, words: [u64; N]) {
 
 #[inline(always)]
 fn decode(entry: &[u8]) -> Request<'_> {
-    let [control, target, qkey, handle, a, b, c, d] = words(entry);
+    let [control, target, qkey, handle, a, b, c, d] = words(&entry[..ENTRY_BYTES]);
     let piece = |sizes: u64, address| Piece { address, len: sizes as u32, key: (sizes >> 32) as u32 };
     let remote = Remote { address: b, key: (a >> 32) as u32 };
     let count = (control >> 48) as usize;

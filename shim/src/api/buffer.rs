@@ -92,7 +92,7 @@ impl Buffer {
     pub fn registration(&self) -> Option<&Descriptor> {
         let descriptor = self.descriptor()?;
         let offset = self.start.addr().checked_sub(descriptor.memory.start.addr())?;
-        (self.len <= descriptor.memory.len.checked_sub(offset)?).then_some(descriptor)
+        (offset.checked_add(self.len)? <= descriptor.memory.len).then_some(descriptor)
     }
 
     /// The part that starts at `offset` and has at most `len` bytes.

@@ -48,6 +48,8 @@ impl Outbound {
         let message_id = self.message_id.unwrap_or(outlet.peer.next_id);
         let header = |protocol| Header::Message(Message { id: message_id, tag, cq_data, protocol });
         if self.stage == Stage::Medium {
+            // As many packets as full ones would make, but of one size, and cut at cache lines.
+            let segment = self.len.div_ceil(self.len.div_ceil(segment)).next_multiple_of(64).min(segment);
             while self.sent < self.len {
                 let (offset, count) = (self.sent, segment.min(self.len - self.sent));
                 let header = header(MessageProtocol::Medium { len, offset: offset as u64, receipt });

@@ -66,7 +66,7 @@ impl Core {
         while let Some(packets) = self.stash.by_id.remove(&(from, self.peers[from].expected_id)) {
             self.peers[from].stashed -= 1;
             self.stash.bytes -= packets.0.len();
-            packets.iter().for_each(|packet| self.dispatch(from, packet));
+            packets.iter().for_each(|packet| self.dispatch(from, &wire::parse(packet), packet));
             self.spares.give(packets.0);
         }
     }
