@@ -188,3 +188,10 @@ pub struct Route {
     /// The [`Destination::number`].
     pub destination: u16,
 }
+
+impl Route {
+    /// The [`Completion::sender`](super::Completion::sender) of what comes back along it.
+    pub fn sender(self) -> u32 {
+        u32::from(self.destination) | u32::from(self.qpn) << 16
+    }
+}

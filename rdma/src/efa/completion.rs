@@ -117,10 +117,10 @@ impl Completion {
         (self.source >> 16) as u16
     }
 
-    /// As `source_card`, with `u16::MAX` for none: for a table that is never that long.
+    /// Both of those as one number, to compare with [`Route::sender`](super::Route::sender).
     #[inline(always)]
-    pub fn source_card_index(self) -> u16 {
-        self.source as u16
+    pub fn sender(self) -> u32 {
+        self.source as u32
     }
 
     /// In network byte order, as in verbs.

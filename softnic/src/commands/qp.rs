@@ -31,10 +31,12 @@ impl Driver<'_> {
         )?;
         require(!has_srq || self.context.srqs.contains(command.srq as usize), Errno::INVAL)?;
 
-        // An EFA card uses a number again at once. InfiniBand keeps 0 and 1, and has 24 bits to vary.
+        // An EFA card uses a number again at once, and promises nothing of its high bits.
+        // InfiniBand keeps 0 and 1, and has 24 bits to vary.
         let numbers = if is_efa { 0..efa::MAX_QPS } else { 2..MAX_QPS as u32 };
         let handle = self.card.fabric.claim_qp(port.link, port.lid, numbers, self.context.id).ok_or(Errno::NOMEM)?;
-        let number = handle + if is_efa { 0 } else { (fabric::random() % 0xfff) as u32 * MAX_QPS as u32 };
+        let high_bits = if is_efa { 15 - handle % 16 } else { (fabric::random() % 0xfff) as u32 };
+        let number = handle + high_bits * MAX_QPS as u32;
         let mut qp = Qp {
             live: true,
             transport,
@@ -100,7 +102,11 @@ impl Driver<'_> {
             receive_ring_bytes: (ring.bytes - ring.start) as u64,
             receive_doorbell_key: ring.offset,
             send_ring_key: queue.ring.offset + queue.ring.start as u64,
-            send_doorbell_key: if traps { Doorbell::Send { qp: qp.number }.key() } else { queue.ring.offset },
+            send_doorbell_key: if traps {
+                Doorbell::Send { qp: qp_slot(qp.number) as u32 }.key()
+            } else {
+                queue.ring.offset
+            },
             receive_sub_queue: generation.sub_queues - 1,
             ..Default::default()
         }))
