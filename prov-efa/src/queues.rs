@@ -9,24 +9,23 @@ use crate::settings;
 
 /// Each takes a packet's worth of pinned memory: about 9 MB in all.
 const PACKET_BUFFERS: usize = 1024;
-/// Ids are 16 bits wide, and one of their values means "none".
-const DEEPEST: usize = 1 << 15;
 const FEWEST_SLOTS: usize = 32;
 
 const RNR_RETRY_FOR_EVER: u8 = 7;
 /// The link takes over after these, without holding up other peers.
 const RDM_RNR_RETRY: u8 = 3;
 
-fn power_of_two_within(limit: usize) -> usize {
-    1 << limit.clamp(1, DEEPEST).ilog2()
+/// Both queues report to one completion queue. That also keeps their ids within 16 bits.
+fn deepest_within(card: &Card, limit: usize) -> usize {
+    1 << limit.min(card.max_completions() as usize / 2).max(1).ilog2()
 }
 
 pub fn deepest_send_queue(card: &Card) -> usize {
-    power_of_two_within(card.limits().max_sq_wr as usize)
+    deepest_within(card, card.limits().max_sq_wr as usize)
 }
 
 pub fn deepest_receive_queue(card: &Card, pieces: usize) -> usize {
-    power_of_two_within(card.limits().max_rq_wr as usize / pieces.max(1))
+    deepest_within(card, card.limits().max_rq_wr as usize / pieces.max(1))
 }
 
 pub fn unsolicited_writes(card: &Card) -> bool {

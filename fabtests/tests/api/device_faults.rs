@@ -15,6 +15,14 @@ scenarios! { [srd]:
 }
 
 scenarios!([srd_few_pages]: registering_past_the_limit_spares_earlier_regions);
+scenarios!([srd_no_rdma]: the_deepest_receive_queue_fits_the_completion_queue);
+
+fn the_deepest_receive_queue_fits_the_completion_queue() {
+    let stage = partner(|_| _ = peer());
+    let mut command = rerun(Vec::new());
+    command.env("FI_EFA_RX_SIZE", "32768");
+    stage.start_as(command).finish();
+}
 
 fn warm_pair() -> (std::rc::Rc<Peer>, std::rc::Rc<Peer>) {
     let (a, b) = pair();

@@ -80,6 +80,11 @@ impl Card {
         self.port.attr.max_msg_sz as usize
     }
 
+    /// The deepest completion queue. The driver passes the card a power of two in 16 bits.
+    pub fn max_completions(&self) -> u32 {
+        1 << self.context.attr().max_cqe.clamp(1, u16::MAX.into()).ilog2()
+    }
+
     pub fn can(&self, wanted: Capabilities) -> bool {
         Capabilities::from_bits_truncate(self.limits.device_caps).contains(wanted)
     }

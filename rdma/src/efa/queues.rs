@@ -47,8 +47,7 @@ pub struct QueueConfig {
 impl QueueConfig {
     /// Room for every request and buffer. Unsolicited writes have no bound, so they get the rest.
     fn completion_entries(&self, card: &Card) -> u32 {
-        let most = card.context().attr().max_cqe as u32;
-        if self.unsolicited_writes { most.min(1 << 16) } else { self.send_depth + self.receive_depth }
+        if self.unsolicited_writes { card.max_completions() } else { self.send_depth + self.receive_depth }
     }
 
     /// How a queue pair like this one would place incoming data of `opcode`.
