@@ -125,6 +125,11 @@ impl Rail {
         self.context.device().is_iwarp()
     }
 
+    /// Native RDM needs a shared receive queue and datagrams, and connects without rdma_cm, which iWARP cannot.
+    pub fn carries_rdm(&self) -> bool {
+        !self.is_iwarp() && self.context.attr().max_srq > 0
+    }
+
     /// The row of the GID table that now holds `gid`. Rows move when an interface's addresses change.
     pub fn find_gid(&self, gid: Gid) -> Option<GidEntry> {
         self.context.gids(&self.port).find(|entry| entry.gid == gid && entry.kind == self.local.address.kind)

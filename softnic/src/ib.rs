@@ -4,6 +4,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix::io::Errno;
+use softnic_setup::Options;
 use softnic_setup::port::Link;
 
 use crate::abi::{DeviceAttributes, plain};
@@ -48,7 +49,7 @@ impl From<Ring> for RingKey {
     }
 }
 
-pub fn attributes() -> DeviceAttributes {
+pub fn attributes(options: &Options) -> DeviceAttributes {
     const PORT_EVENTS_GUID_AND_RNR: u32 = 0b111 << 10;
     DeviceAttributes {
         vendor: 0xff_ffff,
@@ -65,7 +66,7 @@ pub fn attributes() -> DeviceAttributes {
         max_reads_in: MAX_QPS as u32 * u32::from(MAX_READS),
         atomics: 1,
         max_ah: MAX_AHS as u32,
-        max_srq: MAX_SRQS as u32,
+        max_srq: if options.no_srq { 0 } else { MAX_SRQS as u32 },
         max_srq_wr: MAX_REQUESTS - 1,
         max_srq_sge: MAX_PIECES as u32,
         ..Default::default()

@@ -16,6 +16,14 @@ scenarios! { [srd]:
 
 scenarios!([srd_few_pages]: registering_past_the_limit_spares_earlier_regions);
 scenarios!([srd_no_rdma]: the_deepest_receive_queue_fits_the_completion_queue);
+scenarios!([rc]: a_card_without_shared_receives_offers_no_native_rdm);
+
+fn a_card_without_shared_receives_offers_no_native_rdm() {
+    let is_native = |info: &Info| info.provider_name() == "verbs";
+    let stage = partner(|_| assert!(!hints(0).all().unwrap_or_default().iter().any(is_native)));
+    assert!(is_native(&find(&hints(0))));
+    stage.start_as(rerun(softnic("--no-srq"))).finish();
+}
 
 fn the_deepest_receive_queue_fits_the_completion_queue() {
     let stage = partner(|_| _ = peer());

@@ -114,9 +114,9 @@ pub fn backup_name(first: &str) -> Option<String> {
 impl Cards {
     pub fn open(first: Rail) -> Result<Arc<Self>> {
         let backup = backup_name(&first.name()).map(|name| {
-            let rail = discovery::open(&name, false).ok().filter(|rail| !rail.is_iwarp());
+            let rail = discovery::open(&name, false).ok().filter(Rail::carries_rdm);
             rail.ok_or(Error::INVALID)
-                .inspect_err(|_| log::warn!("FI_VERBS_BACKUP_DEVICE names {name}, which is no InfiniBand or RoCE port"))
+                .inspect_err(|_| log::warn!("FI_VERBS_BACKUP_DEVICE names {name}, which is no port that can carry RDM"))
         });
         let rails = [Some(first), backup.transpose()?];
         Ok(Arc::new(Self(rails.into_iter().flatten().map(Card::new).collect::<Result<_>>()?)))

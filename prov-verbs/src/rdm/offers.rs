@@ -31,13 +31,12 @@ pub fn offers(rails: &[Rail], query: &Query<'_>) -> Vec<Offer> {
         Some(Name::Service(service)) => service::source_for(service).map(|ip| Name::Service((ip, 0).into())),
         _ => None,
     };
-    // iWARP has neither datagrams nor connections without rdma_cm.
-    let capable = || rails.iter().filter(|rail| !rail.is_iwarp());
+    let capable = || rails.iter().filter(|rail| rail.carries_rdm());
     let mut chosen: Vec<_> = capable().filter_map(|rail| at(rail, source.or(implied)?)).collect();
     if let (true, Some(Name::Service(own))) = (chosen.is_empty(), source.or(implied))
         && !own.ip().is_loopback()
     {
-        chosen.extend(resolve::port_holding(rails, &own.into()).filter(|rail| !rail.is_iwarp()).cloned());
+        chosen.extend(resolve::port_holding(rails, &own.into()).filter(|rail| rail.carries_rdm()).cloned());
     }
     if chosen.is_empty() && !matches!(source, Some(Name::Endpoint(_))) {
         // An address on another network serves only to find the endpoint.

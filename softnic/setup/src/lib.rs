@@ -69,6 +69,9 @@ pub struct Options {
     /// InfiniBand ports demand a global route header
     #[arg(long)]
     pub grh_required: bool,
+    /// InfiniBand and RoCE cards have no shared receive queues
+    #[arg(long)]
+    pub no_srq: bool,
 
     /// Hold back requests and completions at random, so that SRD delivers out of order
     #[arg(long, value_name = "SEED")]

@@ -48,7 +48,7 @@ impl Driver<'_> {
             max_pd: MAX_PDS as u32,
             max_pkeys: 1,
             ports: 1,
-            ..if self.context.is_efa() { self.card.generation.attributes() } else { ib::attributes() }
+            ..if self.context.is_efa() { self.card.generation.attributes() } else { ib::attributes(self.card.options) }
         }
     }
 
