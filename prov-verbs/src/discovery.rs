@@ -104,15 +104,17 @@ impl Rail {
             None => rdma::choose_gid(context.gids(&port).filter(admitted), settings::flid_routing())
                 .ok_or("it has no GID, or FI_VERBS_IFACE leaves each one out")?,
         };
+        let partitions = (0..port.attr.pkey_tbl_len).filter_map(|row| Some((row, context.pkey(number, row).ok()?)));
+        // iWARP has no partitions.
+        let (pkey_index, pkey) = rdma::choose_partition(partitions).unwrap_or((0, 0xffff));
         let address = PortAddress {
             kind: entry.kind,
             gid: entry.gid,
             lid: port.attr.lid,
-            // iWARP has no partitions.
-            pkey: context.pkey(number, 0).unwrap_or(0xffff),
+            pkey,
             requires_grh: port.requires_grh(),
         };
-        let local = LocalPort { address, number, gid_index: entry.index as u8, pkey_index: 0 };
+        let local = LocalPort { address, number, gid_index: entry.index as u8, pkey_index };
         Ok(Self { context: Arc::clone(context), port, local })
     }
 

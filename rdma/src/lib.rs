@@ -35,7 +35,9 @@ pub use error::{Error, Result};
 pub use event::{AsyncEvent, EventKind};
 pub use handle::Handle;
 pub use memory::{Access, MemoryRegion, ProtectionDomain};
-pub use path::{GlobalRoute, LocalPort, Path, PathOptions, PortAddress, Unreachable, choose_gid, route};
+pub use path::{
+    GlobalRoute, LocalPort, Path, PathOptions, PortAddress, Unreachable, choose_gid, choose_partition, route,
+};
 pub use pinned::PinnedBuffer;
 pub use port::{Gid, GidEntry, GidKind, LinkLayer, Port};
 pub use post::{Destination, Operation, Remote, SendFlags, Work, receive_request, status_text};

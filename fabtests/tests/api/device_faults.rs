@@ -16,7 +16,15 @@ scenarios! { [srd]:
 
 scenarios!([srd_few_pages]: registering_past_the_limit_spares_earlier_regions);
 scenarios!([srd_no_rdma]: the_deepest_receive_queue_fits_the_completion_queue);
-scenarios!([rc]: a_card_without_shared_receives_offers_no_native_rdm);
+scenarios! { [rc]:
+    a_card_without_shared_receives_offers_no_native_rdm,
+    limited_members_of_the_default_partition_use_another,
+}
+
+fn limited_members_of_the_default_partition_use_another() {
+    let stage = partner(|_| _ = warm_pair());
+    stage.start_as(rerun(softnic("--partitioned"))).finish();
+}
 
 fn a_card_without_shared_receives_offers_no_native_rdm() {
     let is_native = |info: &Info| info.provider_name() == "verbs";

@@ -214,3 +214,11 @@ pub fn choose_gid(table: impl IntoIterator<Item = GidEntry>, flid_routing: bool)
     };
     table.into_iter().min_by_key(|entry| (rank(entry), entry.index))
 }
+
+/// The first row of a partition table with full membership, or else the first in use. Limited
+/// members cannot reach each other.
+pub fn choose_partition(table: impl IntoIterator<Item = (u16, u16)>) -> Option<(u16, u16)> {
+    let mut used = table.into_iter().filter(|(_, key)| key & !FULL_MEMBER != 0).peekable();
+    let first = used.peek().copied();
+    used.find(|(_, key)| key & FULL_MEMBER != 0).or(first)
+}

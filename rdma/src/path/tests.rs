@@ -174,3 +174,12 @@ fn roce_takes_the_most_routable_gid() {
     let choices: Vec<_> = (1..=table.len()).filter_map(|rows| chosen(&table[..rows], true)).collect();
     assert_eq!(choices, [0, 1, 1, 3, 4, 4]);
 }
+
+#[test]
+fn full_membership_of_a_partition_is_preferred() {
+    let choose = |keys: &[u16]| choose_partition((0..).zip(keys.iter().copied()));
+    assert_eq!(choose(&[0xffff, 0x8001]), Some((0, 0xffff)));
+    assert_eq!(choose(&[0x7fff, 0x8000, 0x8001, 0xffff]), Some((2, 0x8001)));
+    assert_eq!(choose(&[0, 0x7fff, 0x0001]), Some((1, 0x7fff)));
+    assert_eq!(choose(&[0, 0x8000]), None);
+}

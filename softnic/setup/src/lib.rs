@@ -72,6 +72,9 @@ pub struct Options {
     /// InfiniBand and RoCE cards have no shared receive queues
     #[arg(long)]
     pub no_srq: bool,
+    /// InfiniBand ports are limited members of the default partition, and full members of a second
+    #[arg(long)]
+    pub partitioned: bool,
 
     /// Hold back requests and completions at random, so that SRD delivers out of order
     #[arg(long, value_name = "SEED")]
@@ -119,6 +122,11 @@ impl Options {
             flid: if routed { self.flid.unwrap_or(0x8000 + self.subnet) } else { 0 },
             grh_required: self.grh_required || link != Link::InfiniBand,
         }
+    }
+
+    /// Every port's table of partition keys.
+    pub fn partitions(&self) -> &'static [u16] {
+        if self.partitioned && self.device == DeviceKind::Ib { &[0x7fff, 0x8001] } else { &[0xffff] }
     }
 
     pub fn efa_pci_id(&self) -> u32 {

@@ -51,7 +51,7 @@ fn step(transport: Transport, from: State, to: State) -> Option<(u32, u32)> {
 }
 
 /// Returns `old` with the attributes that `new` names, if the card takes their values.
-fn merge(mut old: QpAttributes, new: &QpAttributes, port: &Port) -> Result<QpAttributes, Errno> {
+fn merge(mut old: QpAttributes, new: &QpAttributes, port: &Port, partitions: usize) -> Result<QpAttributes, Errno> {
     macro_rules! take {
         ($($bit:ident: $field:ident if $valid:expr;)*) => {$(
             if new.mask & $bit != 0 {
@@ -62,7 +62,7 @@ fn merge(mut old: QpAttributes, new: &QpAttributes, port: &Port) -> Result<QpAtt
     }
     take! {
         ACCESS: access if true;
-        PKEY_INDEX: pkey_index if new.pkey_index == 0;
+        PKEY_INDEX: pkey_index if usize::from(new.pkey_index) < partitions;
         PORT: port_number if new.port_number == 1;
         QKEY: qkey if true;
         PATH: path if port.accepts(&new.path);
@@ -94,7 +94,7 @@ impl Driver<'_> {
         };
         let (required, optional) = step(qp.transport, qp.state, to).ok_or(Errno::INVAL)?;
         require(command.mask & !(STATE | optional) == required, Errno::INVAL)?;
-        qp.attributes = merge(qp.attributes, command, &self.context.port)?;
+        qp.attributes = merge(qp.attributes, command, &self.context.port, self.card.options.partitions().len())?;
         match to {
             State::Error => {
                 locked.fail_qp(slot, None);

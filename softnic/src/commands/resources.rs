@@ -46,7 +46,7 @@ impl Driver<'_> {
             max_mr_size: self.max_pages().saturating_mul(page_size() as u64).min(MAX_MR_BYTES),
             page_sizes: 0xffff_f000,
             max_pd: MAX_PDS as u32,
-            max_pkeys: 1,
+            max_pkeys: self.card.options.partitions().len() as u16,
             ports: 1,
             ..if self.context.is_efa() { self.card.generation.attributes() } else { ib::attributes(self.card.options) }
         }
@@ -73,7 +73,7 @@ impl Driver<'_> {
         Ok(Answer::new(PortAttributes {
             max_message,
             gids: port.gids().len() as u32,
-            pkeys: 1,
+            pkeys: self.card.options.partitions().len() as u16,
             lid,
             sm_lid: lid.min(1),
             state,

@@ -44,7 +44,9 @@ fn add_card(root: &Path, options: &Options, device: u16) -> io::Result<()> {
     let card = root.join("class/infiniband").join(name);
     put(&card, "node_type", if efa { "7: unspecified" } else { "1: CA" })?;
     put(&card, "node_guid", hex_groups(&port.guid().to_be_bytes()))?;
-    put(&card, "ports/1/pkeys/0", "0xffff")?;
+    for (index, key) in options.partitions().iter().enumerate() {
+        put(&card, &format!("ports/1/pkeys/{index}"), format!("{key:#06x}"))?;
+    }
     for (index, entry) in port.gids().iter().enumerate() {
         put(&card, &format!("ports/1/gids/{index}"), hex_groups(&entry.gid))?;
         let kind = if entry.roce_v2 { "RoCE v2" } else { "IB/RoCE v1" };
