@@ -19,6 +19,8 @@ use crate::{ib, report};
 
 /// How long an EFA card tries a peer that does not answer.
 const SRD_PATIENCE: Duration = Duration::from_millis(500);
+/// A request that is held back for longer than this dies with its queue pair.
+const RUN_OUT: Duration = Duration::from_millis(1);
 const ENDLESS_RNR_RETRIES: u8 = 7;
 
 /// What all of a process's send queues work with.
@@ -188,8 +190,9 @@ impl SendQueue {
     /// Gives each request that a card would have sent by now one try, without a completion.
     pub fn run_out(&mut self, card: &mut Card) {
         self.fetch(card, false);
+        let horizon = Instant::now() + RUN_OUT;
         for mut pending in std::mem::take(&mut self.waiting) {
-            if pending.status.is_none() {
+            if pending.status.is_none() && pending.due <= horizon {
                 pending.status = self.attempt(card, &mut pending).ok().map(|()| Status::OK);
             }
             if !pending.landed() && self.transport == Transport::Rc {

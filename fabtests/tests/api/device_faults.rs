@@ -16,6 +16,7 @@ scenarios! { [srd]:
 
 scenarios!([srd_few_pages]: registering_past_the_limit_spares_earlier_regions);
 scenarios!([srd_no_rdma]: the_deepest_receive_queue_fits_the_completion_queue);
+scenarios!([srd, rc]: closing_waits_for_a_slow_inject);
 scenarios! { [rc]:
     a_card_without_shared_receives_offers_no_native_rdm,
     limited_members_of_the_default_partition_use_another,
@@ -38,6 +39,17 @@ fn the_deepest_receive_queue_fits_the_completion_queue() {
     let mut command = rerun(Vec::new());
     command.env("FI_EFA_RX_SIZE", "32768");
     stage.start_as(command).finish();
+}
+
+/// A card cancels what a destroyed queue pair still held.
+fn closing_waits_for_a_slow_inject() {
+    let (a, b) = warm_pair();
+    let into = inbox(8);
+    b.trecv(into, 1, 1);
+    inject_fault("delay,op=send,ms=50");
+    post(|| a.ep.tinject(word(7), OTHER, 1));
+    drop(a);
+    assert_eq!((b.received().len, into.word(0)), (8, 7));
 }
 
 fn warm_pair() -> (std::rc::Rc<Peer>, std::rc::Rc<Peer>) {

@@ -86,7 +86,7 @@ fn requests_and_completions_can_be_held() {
         assert_eq!((b.next().immediate, b.next().immediate, a.next().wr_id), (2, 3, 3));
         assert!(a.poll().is_none() && b.poll().is_none());
         a.close();
-        assert!(b.next().immediate == 1 && b.poll().is_none());
+        assert!(b.poll().is_none(), "a held request dies with its queue pair");
     });
 }
 
