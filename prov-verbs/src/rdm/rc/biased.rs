@@ -4,6 +4,7 @@
 //! two steps, and `membarrier` lets the visitor impose it on the owner's thread.
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
@@ -33,7 +34,7 @@ pub struct Owner<T>(Arc<Shared<T>>);
 
 pub struct Visitor<T>(Arc<Shared<T>>);
 
-pub struct Guard<'a, T>(&'a Shared<T>);
+pub struct Guard<'a, T>(&'a Shared<T>, PhantomData<&'a mut T>);
 
 pub fn share<T>(value: T) -> (Owner<T>, Visitor<T>) {
     with_bias(value, membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
@@ -54,7 +55,7 @@ impl<T> Owner<T> {
         if shared.wanted.load(Acquire) {
             shared.give_way();
         }
-        Guard(shared)
+        Guard(shared, PhantomData)
     }
 }
 
