@@ -1,17 +1,32 @@
 //! The one or two devices that an RDM domain uses.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use engine::{Keys, Pin};
+use foldhash::HashSet;
 use prov_common::Registrar;
 use rdma::{EventKind, LocalPort, MemoryRegion, Path, PathOptions, PortAddress, Unreachable};
-use shim::{Error, Result};
+use shim::{Error, Result, lock};
 
 use super::address::{EndpointAddress, LANES};
 use crate::discovery::{self, Rail};
 use crate::settings;
+
+const LAST_RECEIVE_PATIENCE: Duration = Duration::from_millis(100);
+const LAST_RECEIVE_PAUSE: Duration = Duration::from_micros(50);
+
+/// The device's events, from when they are read until they are acted on.
+#[derive(Default)]
+struct Heard {
+    events: Vec<EventKind>,
+    /// The failed queue pairs that will take no more receives.
+    finished: HashSet<u32>,
+    /// A wait for that was in vain, as it always is on older Soft-RoCE.
+    omits_last_receives: bool,
+}
 
 pub struct Card {
     pub rail: Rail,
@@ -19,6 +34,7 @@ pub struct Card {
     gid_index: AtomicU8,
     port_up: AtomicBool,
     failed: AtomicBool,
+    heard: Mutex<Heard>,
 }
 
 impl Card {
@@ -28,6 +44,7 @@ impl Card {
             gid_index: rail.local.gid_index.into(),
             port_up: rail.port.is_active().into(),
             failed: false.into(),
+            heard: Mutex::default(),
             rail,
         })
     }
@@ -52,16 +69,46 @@ impl Card {
 
     /// Reads and reports the device's events, and returns those that connections must act on.
     pub fn take_events(&self) -> Vec<EventKind> {
+        let mut heard = lock(&self.heard);
+        self.listen(&mut heard);
+        std::mem::take(&mut heard.events)
+    }
+
+    /// Whether `take_events` has something that the device's descriptor no longer announces.
+    pub fn holds_events(&self) -> bool {
+        !self.has_failed() && !lock(&self.heard).events.is_empty()
+    }
+
+    /// A queue pair in the error state may still hold shared receives. Destroying it before the
+    /// card has completed them loses those buffers for good.
+    pub fn wait_for_last_receive(&self, queue_pair: u32) {
+        let start = Instant::now();
+        while !self.has_failed() {
+            let (is_late, mut heard) = (start.elapsed() > LAST_RECEIVE_PATIENCE, lock(&self.heard));
+            self.listen(&mut heard);
+            // The next queue pair may get the same number.
+            heard.events.retain(|&event| event != EventKind::QueuePairFailed(queue_pair));
+            if heard.finished.remove(&queue_pair) {
+                return;
+            }
+            heard.omits_last_receives |= is_late;
+            if heard.omits_last_receives {
+                return;
+            }
+            drop(heard);
+            std::thread::sleep(LAST_RECEIVE_PAUSE);
+        }
+    }
+
+    fn listen(&self, heard: &mut Heard) {
         let (name, ours) = (self.rail.name(), self.rail.port.number);
-        let mut events = Vec::new();
         loop {
             let event = match self.rail.context.next_event() {
                 Ok(Some(event)) => event,
-                Ok(None) => return events,
+                Ok(None) => return,
                 Err(error) => {
                     self.fail(error);
-                    events.push(EventKind::DeviceFailed);
-                    return events;
+                    return heard.events.push(EventKind::DeviceFailed);
                 }
             };
             match event.kind {
@@ -76,9 +123,14 @@ impl Card {
                     self.follow_gid();
                 }
                 EventKind::QueuePairFailed(_) => log::info!("{name}: {event}"),
+                EventKind::LastReceiveTaken(queue_pair) => {
+                    heard.finished.insert(queue_pair);
+                    heard.omits_last_receives = false;
+                    continue;
+                }
                 _ => continue,
             }
-            events.push(event.kind);
+            heard.events.push(event.kind);
         }
     }
 

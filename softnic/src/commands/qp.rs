@@ -10,9 +10,9 @@ use crate::abi::{Capacity, CreateQp, CreatedQp, QueriedQp};
 use crate::doorbell::Doorbell;
 use crate::efa::{self, capability};
 use crate::send::SendQueue;
-use crate::tables::{MAX_QPS, Qp, ReceiveQueue, Ring, Subject, Transport, qp_slot};
+use crate::tables::{MAX_QPS, Qp, ReceiveQueue, Ring, State, Subject, Transport, qp_slot};
 use crate::work::{MAX_INLINE, MAX_PIECES, Piece};
-use crate::{fabric, ib};
+use crate::{fabric, ib, report};
 
 impl Driver<'_> {
     pub fn create_qp(&mut self, written: &Written) -> Outcome {
@@ -144,7 +144,17 @@ impl Driver<'_> {
         let qp = std::mem::take(&mut self.lock().tables.qps[handle as usize]);
         self.release(&qp, &queue);
         self.context.pds[qp.pd as usize] -= 1;
-        Ok(Answer::new(self.lock().async_pipe().withdraw(qp.subject.cookie, qp.subject.events)))
+        let locked = self.lock();
+        let heard = locked.async_pipe().withdraw(qp.subject.cookie, qp.subject.events);
+        if qp.has_srq
+            && qp.has_received
+            && qp.state == State::Error
+            && heard < qp.subject.events
+            && !locked.tables.fatal
+        {
+            report::violation(format_args!("QP {} was destroyed before its last-WQE event was read", qp.number));
+        }
+        Ok(Answer::new(heard))
     }
 
     pub fn query_qp(&mut self, handle: u32) -> Outcome {

@@ -152,3 +152,14 @@ fn polling_until_empty_is_no_overrun() {
         }
     });
 }
+
+#[test]
+fn a_failed_queue_pair_may_still_hold_shared_receives() {
+    violates("--device ib --devices 2", "before its last-WQE event", || {
+        let (a, b) = Node::pair_of(RC, Spec { shared_receives: true, ..RC });
+        b.receive(0, &[b.piece(0, 8)]);
+        assert_eq!(a.status(a.work(IBV_WR_SEND, 8)), 0);
+        b.modify(b.attributes(IBV_QPS_ERR), 0).unwrap();
+        b.close();
+    });
+}

@@ -186,6 +186,7 @@ impl State {
             let mut pieces = NO_PIECES;
             let mut marker = request(&Entry::new(Kind::Marker, Token::default()), id, lane, 0, &mut pieces);
             let stopped = queue_pair.set_state(sys::ibv_qp_state::IBV_QPS_ERR);
+            let stopped = stopped.inspect(|()| self.cards[lane].wait_for_last_receive(queue_pair.number()));
             // SAFETY: the marker names no memory.
             let marked = stopped.and_then(|()| unsafe { queue_pair.post_chain(&mut marker) });
             self.drained = marked.is_err() || self.cards[lane].has_failed();

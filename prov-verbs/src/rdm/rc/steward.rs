@@ -21,7 +21,7 @@ use super::session::Stage;
 use super::state::State;
 use super::{bell, lock, watch};
 use crate::rdm::address::{Door, EndpointAddress};
-use crate::rdm::cards::Cards;
+use crate::rdm::cards::{Card, Cards};
 use crate::rdm::service::Answerer;
 
 /// A link's way of waking the control thread.
@@ -119,6 +119,8 @@ impl Steward {
             let _ = epoll::delete(&self.office.epoll, answerer);
         }
         member.state.visit(|state| state.say_goodbye(&mut outbox));
+        // Draining reads the device's events, some of which may concern other endpoints.
+        self.new_summons().call();
         // Nobody acknowledges a goodbye, so it goes twice.
         self.office.send(&outbox);
         self.office.send(&outbox);
@@ -192,7 +194,7 @@ impl Office {
         }
         // Finding a route can block, so no link is kept waiting for this.
         self.send(&outbox);
-        due
+        self.cards.iter().any(Card::holds_events).then(Instant::now).or(due)
     }
 
     fn gather(&self) -> (Vec<(usize, EventKind)>, Vec<Mail>) {
