@@ -79,9 +79,9 @@ fn take_turn() -> Result<File> {
     Ok(turn)
 }
 
-/// Whether the client can be held up in its opening sleep. The RNR cases go on sleeping, and need no turn.
+/// Whether the client can be held up in its opening sleep. The resend cases go on sleeping, and need no turn.
 fn naps_first(case: &Case, meeting: &Meeting) -> bool {
-    case.shape == Shape::Pair && !meeting.in_band && !case.program().starts_with("fi_efa_rnr")
+    case.shape == Shape::Pair && !meeting.in_band && case.program() != "fi_efa_rnr_queue_resend"
 }
 
 /// False if the server ended before a client could connect.
@@ -92,7 +92,7 @@ fn await_server(server: &mut Process, meeting: &Meeting) -> Result<bool> {
             return Ok(true);
         }
         if meeting.in_band && server.log()?.contains("Opened fabric") {
-            if opened.get_or_insert_with(Instant::now).elapsed() > SETTLE || listens_on_rdma_cm()? {
+            if opened.get_or_insert_with(Instant::now).elapsed() > SETTLE || listens_in_band()? {
                 return Ok(true);
             }
             sleep(5 * POLL);
@@ -102,7 +102,12 @@ fn await_server(server: &mut Process, meeting: &Meeting) -> Result<bool> {
     Ok(false)
 }
 
-fn listens_on_rdma_cm() -> Result<bool> {
+/// Native RDM endpoints answer address queries on a UDP port, and MSG endpoints listen through rdma_cm.
+fn listens_in_band() -> Result<bool> {
+    const FABTESTS_PORT: u16 = 9228;
+    if fs::read_to_string("/proc/net/udp")?.contains(&format!(":{FABTESTS_PORT:04X} ")) {
+        return Ok(true);
+    }
     let listing = Command::new("/usr/bin/rdma").args(["resource", "show", "cm_id"]).output()?;
     Ok(String::from_utf8_lossy(&listing.stdout).contains("LISTEN"))
 }

@@ -2,13 +2,16 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 pub fn checkout() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
 }
 
-pub fn runner() -> PathBuf {
-    env::current_exe().expect("/proc is mounted")
+/// Asked once, because the answer changes if a build replaces the file.
+pub fn runner() -> &'static Path {
+    static RUNNER: LazyLock<PathBuf> = LazyLock::new(|| env::current_exe().expect("/proc is mounted"));
+    &RUNNER
 }
 
 /// The directory of the providers and softnic, which are built beside the runner.

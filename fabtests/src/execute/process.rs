@@ -50,7 +50,8 @@ impl Process {
             )
             .env_remove("FI_LOG_PROV")
             .env_remove("FI_LOG_SUBSYS")
-            .env_remove("FI_PROVIDER")
+            // `-p verbs` alone would let a layered provider pass a case that the core provider declines.
+            .env("FI_PROVIDER", if route.provider == route.core_provider() { "^ofi_rxm,ofi_rxd" } else { "^ofi_rxd" })
             .current_dir(scratch)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
