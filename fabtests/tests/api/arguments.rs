@@ -5,6 +5,7 @@ use crate::harness::*;
 scenarios! {
     an_unknown_address_is_refused,
     limits_are_enforced,
+    a_null_buffer_holds_nothing,
     an_endpoint_must_be_bound_and_enabled,
     bad_attributes_are_refused,
     objects_in_use_do_not_close,
@@ -104,4 +105,17 @@ fn a_malformed_name_is_not_inserted() {
     let addrs = a.av.insert_many(&[vec![0; good.len()], good].concat(), 2, 0).unwrap();
     assert_eq!(addrs[0], FI_ADDR_NOTAVAIL);
     a.deliver(addrs[1], &b, 8);
+}
+
+fn a_null_buffer_holds_nothing() {
+    let (a, b) = pair();
+    // SAFETY: only the provider is given it, and must not touch it.
+    let null = unsafe { Buf::from_raw(std::ptr::null_mut(), 1024) };
+    assert_eq!(refusal(a.ep.tsend(null, OTHER, 5, 1)), FI_EINVAL);
+    b.trecv(null, 5, 1);
+    a.tsend(Buf::NULL, 5, 2);
+    assert_eq!(b.received().len, 0);
+    b.trecv(null, 5, 3);
+    a.tsend(word(1), 5, 4);
+    assert_eq!(b.receive_outcome().unwrap_err().err, FI_ETRUNC);
 }

@@ -41,6 +41,17 @@ pub(super) unsafe fn buffer(start: *const c_void, len: usize, descriptor: *const
     Ok(unsafe { Buffer::new(start, len, descriptor) })
 }
 
+/// A receive's buffer. Programs that expect an empty message post null with any length, which
+/// upstream accepts; here it holds nothing, so that a longer message is truncated.
+///
+/// # Safety
+/// As for [`buffer`].
+#[inline(always)]
+pub(super) unsafe fn room(start: *const c_void, len: usize, descriptor: *const c_void) -> Buffer {
+    // SAFETY: the caller's promise.
+    unsafe { Buffer::new(start, if start.is_null() { 0 } else { len }, descriptor) }
+}
+
 #[cold]
 #[inline(always)]
 fn refuse_null(len: usize) -> Result<()> {
@@ -84,9 +95,42 @@ pub(super) unsafe fn gather(
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
+        gather_with(pieces, vector, descriptors, count, |start, len, desc| buffer(start, byte_len(len, size)?, desc))
+    }
+}
+
+/// [`gather`] for a receive: see [`room`].
+///
+/// # Safety
+/// As for [`gather`].
+#[inline(always)]
+pub(super) unsafe fn gather_room(
+    pieces: &mut Pieces,
+    vector: *const sys::iovec,
+    descriptors: *mut *mut c_void,
+    count: usize,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        gather_with(pieces, vector, descriptors, count, |start, len, desc| Ok(room(start, byte_len(len, 1)?, desc)))
+    }
+}
+
+/// # Safety
+/// `vector` and `descriptors` are each null or have `count` elements.
+#[inline(always)]
+unsafe fn gather_with(
+    pieces: &mut Pieces,
+    vector: *const sys::iovec,
+    descriptors: *mut *mut c_void,
+    count: usize,
+    convert: impl Fn(*const c_void, usize, *const c_void) -> Result<Buffer>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe {
         for (index, piece) in short_array(vector, count)?.iter().enumerate() {
             let descriptor = if descriptors.is_null() { std::ptr::null_mut() } else { descriptors.add(index).read() };
-            pieces.push(buffer(piece.iov_base, byte_len(piece.iov_len, size)?, descriptor)?);
+            pieces.push(convert(piece.iov_base, piece.iov_len, descriptor)?);
         }
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use fabric_sys as sys;
 
-use super::arguments::{Pieces, buffer, gather};
+use super::arguments::{Pieces, buffer, gather, gather_room, room};
 use super::slot::Slot;
 use crate::entry::{entries, input};
 use crate::{Buffer, Context, Endpoint, FabricAddress, Flags, Message, Receive, Result};
@@ -77,14 +77,7 @@ impl<E: Endpoint> Slot<E> {
 entries!(
     fn recv<E>(fid: Fid, start: Pointer, len: usize, desc: Pointer, source: u64, context: Pointer) -> isize {
         let slot = Slot::<E>::of(fid);
-        slot.post_receive(
-            &[buffer(start, len, desc)?],
-            source,
-            None,
-            0,
-            slot.head.presets.default_receive(false),
-            context,
-        )
+        slot.post_receive(&[room(start, len, desc)], source, None, 0, slot.head.presets.default_receive(false), context)
     }
 
     fn trecv<E>(
@@ -99,7 +92,7 @@ entries!(
     ) -> isize {
         let slot = Slot::<E>::of(fid);
         let flags = slot.head.presets.default_receive(true);
-        slot.post_receive(&[buffer(start, len, desc)?], source, Some(tag), ignore, flags, context)
+        slot.post_receive(&[room(start, len, desc)], source, Some(tag), ignore, flags, context)
     }
 
     fn recvv<E>(
@@ -111,7 +104,7 @@ entries!(
         context: Pointer,
     ) -> isize {
         let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-        gather(&mut buffers, iov, desc, count, 1)?;
+        gather_room(&mut buffers, iov, desc, count)?;
         slot.post_receive(&buffers, source, None, 0, slot.head.presets.default_receive(false), context)
     }
 
@@ -126,13 +119,13 @@ entries!(
         context: Pointer,
     ) -> isize {
         let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-        gather(&mut buffers, iov, desc, count, 1)?;
+        gather_room(&mut buffers, iov, desc, count)?;
         slot.post_receive(&buffers, source, Some(tag), ignore, slot.head.presets.default_receive(true), context)
     }
 
     fn recvmsg<E>(fid: Fid, msg: *const sys::fi_msg, flags: u64) -> isize {
         let (slot, msg, mut buffers) = (Slot::<E>::of(fid), input(msg)?, Pieces::new());
-        gather(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count, 1)?;
+        gather_room(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count)?;
         slot.post_receive(&buffers, msg.addr, None, 0, slot.head.presets.given_receive(flags, false)?, msg.context)
     }
 
@@ -141,7 +134,7 @@ entries!(
         let flags = slot.head.presets.given_receive(flags, true)?;
         // A discard ignores its buffers.
         if !flags.contains(Flags::DISCARD) {
-            gather(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count, 1)?;
+            gather_room(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count)?;
         }
         slot.post_receive(&buffers, msg.addr, Some(msg.tag), msg.ignore, flags, msg.context)
     }
