@@ -64,7 +64,8 @@ impl Queue {
 
     #[inline(always)]
     fn arrival(&self, completion: Completion, len: usize) -> Arrival {
-        let source = self.sources.of(completion).map_or(sys::FI_ADDR_NOTAVAIL, FabricAddress::from);
+        let source = if self.reports_sources { self.sources.of(completion) } else { None };
+        let source = source.map_or(sys::FI_ADDR_NOTAVAIL, FabricAddress::from);
         Arrival { len, data: completion.immediate(), source }
     }
 
