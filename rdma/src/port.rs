@@ -51,6 +51,17 @@ pub struct GidEntry {
     pub ifindex: u32,
 }
 
+impl From<sys::ibv_gid_entry> for GidEntry {
+    fn from(entry: sys::ibv_gid_entry) -> Self {
+        let kind = match entry.gid_type {
+            sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+            sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+            _ => GidKind::InfiniBand,
+        };
+        Self { gid: entry.gid.into(), index: entry.gid_index, kind, ifindex: entry.ndev_ifindex }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkLayer {
     Unspecified,
@@ -141,22 +152,23 @@ impl Context {
         // SAFETY: the context is open, and at most `size` bytes are written.
         let status = unsafe { sys::_ibv_query_gid_ex(self.as_ptr(), port.into(), index, &mut entry, 0, size) };
         Error::check("ibv_query_gid_ex", status)?;
-        Ok(GidEntry {
-            gid: entry.gid.into(),
-            index,
-            kind: match entry.gid_type {
-                sys::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-                sys::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
-                _ => GidKind::InfiniBand,
-            },
-            ifindex: entry.ndev_ifindex,
-        })
+        Ok(entry.into())
     }
 
-    /// The used rows of a port's GID table, each read when it is reached.
+    /// The used rows of a port's GID table. A RoCE table has up to 1024 rows, so they are read in one call.
     pub fn gids(&self, port: &Port) -> impl Iterator<Item = GidEntry> {
-        let number = port.number;
-        (0..port.attr.gid_tbl_len.max(0) as u32).filter_map(move |index| self.gid_entry(number, index).ok())
+        let ports = (1..=self.attr().phys_port_cnt).filter_map(|number| self.port(number).ok());
+        let rows = ports.map(|port| port.attr.gid_tbl_len.max(0) as usize).sum();
+        let mut table = vec![sys::ibv_gid_entry::default(); rows];
+        let size = size_of::<sys::ibv_gid_entry>();
+        // SAFETY: the context is open, and the table has that many rows of that size.
+        let used = unsafe { sys::_ibv_query_gid_table(self.as_ptr(), table.as_mut_ptr(), rows, 0, size) };
+        if used < 0 {
+            log::warn!("{}: {}", self.device().name(), Error::new("ibv_query_gid_table", -used as i32));
+        }
+        table.truncate(used.max(0) as usize);
+        let number = u32::from(port.number);
+        table.into_iter().filter(move |entry| entry.port_num == number).map(GidEntry::from)
     }
 
     /// A partition key, in host byte order.

@@ -1,4 +1,5 @@
-//! Seeded random tests. `OXFAB_FUZZ_SECONDS` makes each run for that long instead of a quick slice.
+//! Seeded random tests. `OXFAB_FUZZ_SECONDS` makes each run for that long instead of a quick slice,
+//! and `OXFAB_FUZZ_SEED` names the first seed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
@@ -8,11 +9,14 @@ use fastrand::Rng;
 const QUICK_SEEDS: u64 = 5000;
 
 pub fn run(case: impl Fn(&mut Rng)) {
-    let seconds = std::env::var("OXFAB_FUZZ_SECONDS").map_or(0, |text| text.parse().expect("a number of seconds"));
-    let end = Instant::now() + Duration::from_secs(seconds);
-    for seed in (0..).take_while(|&seed| seed < QUICK_SEEDS || Instant::now() < end) {
+    let number = |name| std::env::var(name).map_or(0, |text| text.trim().parse().expect("a number"));
+    let (first, end) = (number("OXFAB_FUZZ_SEED"), Instant::now() + Duration::from_secs(number("OXFAB_FUZZ_SECONDS")));
+    let mut seed = first;
+    while seed - first < QUICK_SEEDS || Instant::now() < end {
         assert!(catch_unwind(AssertUnwindSafe(|| case(&mut Rng::with_seed(seed)))).is_ok(), "seed {seed} fails");
+        seed += 1;
     }
+    println!("{} seeds", seed - first);
 }
 
 /// `valid` with a few bytes changed, and sometimes with another length.
