@@ -68,7 +68,12 @@ impl Cq {
     pub(super) fn stage(&self, completion: &Completion) {
         {
             let mut staged = self.staged.lock();
-            staged.entries.push_back(*completion);
+            // Filled in place. A copy made just after its fields were stored would wait for every
+            // earlier store, such as a packet's to shared memory.
+            staged.entries.push_back(Completion::new(shim::Context(0), Flags::empty()));
+            if let Some(entry) = staged.entries.back_mut() {
+                *entry = *completion;
+            }
             self.has_staged.store(true, Relaxed);
         }
         self.sources.notify();

@@ -29,9 +29,10 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
     }
 
     /// Delivers a message that is in turn and fits the one buffer of a posted receive: the oldest, or
-    /// with `SEARCH` any. For another message it changes nothing that matters and gives `None`.
+    /// with `SEARCH` any, in which case it also holds a message that matches none. For another message
+    /// it changes nothing that matters and gives `None`.
     #[inline(always)]
-    fn deliver<const SEARCH: bool>(&mut self, from: PeerId, message: Eager<'_>) -> Option<()> {
+    fn deliver<const SEARCH: bool>(&mut self, from: PeerId, message: Eager<'_>, packet: &[u8]) -> Option<()> {
         let core = &mut *self.core;
         let peer = &mut core.peers[from];
         if !peer.routine || !L::ORDERED && peer.expected_id != message.id {
@@ -40,13 +41,22 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         let queue = &mut core.posted[usize::from(message.tag.is_some())];
         let (envelope, len) = (Envelope { tag: message.tag.unwrap_or(0), source: peer.source }, message.payload.len());
         let fits = |posted: &Posted| posted.rest.is_none() && len <= posted.buffer.len();
-        let posted = if SEARCH { queue.pop_if(envelope, fits) } else { queue.pop_oldest_if(envelope, fits) }?;
+        let has_stash = !L::ORDERED && peer.stashed != 0;
+        let posted = match SEARCH.then(|| queue.find(envelope)) {
+            None => queue.pop_oldest_if(envelope, fits)?,
+            Some(Some((place, posted))) if fits(posted) => queue.remove(place)?,
+            Some(None) if core.shared.is_none() && !has_stash => {
+                peer.expected_id = message.id.wrapping_add(1);
+                core.hold(from, message.id, message.tag, 0, packet);
+                return Some(());
+            }
+            Some(_) => return None,
+        };
         // It owns nothing, so this only spares the check for a `rest` to drop.
         let Posted { buffer, wanted, context, .. } = *ManuallyDrop::new(posted);
         let completion = receive_completion(context, message.tag, message.cq_data);
         let completion = Completion { len, buffer: buffer.address(), source: peer.reported_source, ..completion };
         peer.expected_id = message.id.wrapping_add(1);
-        let has_stash = !L::ORDERED && peer.stashed != 0;
         copy::write(buffer, message.payload);
         core.reporter.complete(self.reader, &completion, wanted);
         if has_stash {
@@ -64,8 +74,8 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         }
         // Each kind gets its own copy, in which the choice of queue and flags is made.
         match message.tag {
-            Some(tag) => self.deliver::<false>(from, Eager { tag: Some(tag), ..message }),
-            None => self.deliver::<false>(from, Eager { tag: None, ..message }),
+            Some(tag) => self.deliver::<false>(from, Eager { tag: Some(tag), ..message }, bytes),
+            None => self.deliver::<false>(from, Eager { tag: None, ..message }, bytes),
         }
     }
 
@@ -75,7 +85,7 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
             |named: Option<u32>| connection_id.zip(named).is_some_and(|(expected, named)| named != expected);
         if let Some(message) = wire::parse_eager(bytes)
             && !is_foreign(message.connection_id)
-            && self.deliver::<true>(from, message).is_some()
+            && self.deliver::<true>(from, message, bytes).is_some()
         {
             return true;
         }

@@ -15,7 +15,7 @@ use super::outbound::message_flag;
 use super::protocol::message::{Assembly, message_len, receive_completion, segment_of};
 use super::storage::Packets;
 use crate::PeerId;
-use crate::memory::Buffers;
+use crate::memory::{Buffers, copy};
 
 /// Flags that make a receive more than a buffer to fill.
 pub const SPECIAL: Flags = Flags::PEEK.union(Flags::CLAIM).union(Flags::DISCARD).union(Flags::MULTI_RECV);
@@ -118,22 +118,22 @@ impl Core {
         work(shared.as_deref_mut().unwrap_or(&mut self.posted))
     }
 
-    /// Keeps a message that no receive has matched.
-    pub fn hold(&mut self, from: PeerId, message: &Message<'_>, payload: &[u8], packet: &[u8]) {
-        let missing = segment_of(message).map_or(0, |(_, total)| total.saturating_sub(payload.len()));
+    /// Keeps a message that no receive has matched. More requests will bring its `missing` bytes.
+    #[inline(never)]
+    pub fn hold(&mut self, from: PeerId, id: u32, tag: Option<u64>, missing: usize, packet: &[u8]) {
         // A large spare would count against the cap for a message that needs little of it.
         let mut packets = Packets(self.spares.take());
         packets.0.shrink_to(4 * (packet.len() + missing.min(1 << 20)));
         packets.push(packet);
         let unexpected = &mut self.unexpected;
         unexpected.bytes += OVERHEAD + packets.memory();
-        let key = unexpected.messages.insert(Held { peer: from, id: message.id, missing, packets, aborted: None });
+        let key = unexpected.messages.insert(Held { peer: from, id, missing, packets, aborted: None });
         let peer = &mut self.peers[from];
         peer.references += 1;
-        let envelope = Envelope { tag: message.tag.unwrap_or(0), source: peer.source };
-        unexpected.queues[usize::from(message.tag.is_some())].push(envelope, key);
+        let envelope = Envelope { tag: tag.unwrap_or(0), source: peer.source };
+        unexpected.queues[usize::from(tag.is_some())].push(envelope, key);
         if missing != 0 {
-            self.assemblies.insert((from, message.id), Assembly::Unexpected(key));
+            self.assemblies.insert((from, id), Assembly::Unexpected(key));
         }
         let statistics = &mut self.statistics;
         statistics.most_unexpected = statistics.most_unexpected.max(unexpected.messages.len());
@@ -162,6 +162,37 @@ impl Core {
             posted = kept?;
         }
         Some(posted)
+    }
+
+    /// As `offer` and then posting, for a receive that is only one buffer to fill.
+    /// Returns whether that may have queued something to send.
+    #[inline(always)]
+    pub fn receive_plain(&mut self, receive: &Receive<'_>, source: u32, buffer: &Buffer) -> bool {
+        let (posted, kind) = (|| Posted::plain(receive, source, *buffer), usize::from(receive.tag.is_some()));
+        let Some(key) = self.unexpected.queues[kind].find(&posted().pattern, true) else {
+            self.posted[kind].push(posted());
+            return false;
+        };
+        let held = &self.unexpected.messages[key];
+        let peer = &mut self.peers[held.peer];
+        let message = held.packets.iter().next().and_then(wire::parse_eager);
+        let Some(message) = message.filter(|message| peer.routine && message.payload.len() <= buffer.len()) else {
+            self.release_held(key, false, |len| posted().carve(len).0);
+            return true;
+        };
+        copy::write(*buffer, message.payload);
+        let completion = Completion {
+            len: message.payload.len(),
+            buffer: buffer.address(),
+            source: peer.reported_source,
+            ..receive_completion(receive.context, message.tag, message.cq_data)
+        };
+        peer.references -= 1;
+        self.reporter.complete_later(&completion, receive.flags.contains(Flags::COMPLETION));
+        let packets = self.unexpected.messages.remove(key).packets;
+        self.unexpected.bytes -= OVERHEAD + packets.memory();
+        self.spares.give(packets.0);
+        false
     }
 
     /// Answers `FI_PEEK` or `FI_CLAIM`, or gives the receive back if this endpoint has no such message.

@@ -55,6 +55,7 @@ impl UnexpectedQueue {
         self.fresh.iter_mut().for_each(|entry| entry.envelope.source = source_of(entry.message));
     }
 
+    #[inline(always)]
     fn search(&mut self, pattern: &Pattern) -> Option<usize> {
         if !self.cover.covers(pattern.ignore) && self.cover.widen(pattern.ignore) {
             self.unindex();
@@ -67,6 +68,7 @@ impl UnexpectedQueue {
         chains.find(hash, |key| pattern.matches(self.indexed[key].envelope))
     }
 
+    #[inline(always)]
     fn index(&mut self, entry: Entry) {
         let key = self.indexed.insert(entry);
         let Envelope { tag, source } = entry.envelope;
@@ -75,6 +77,7 @@ impl UnexpectedQueue {
         self.by_age.push(key, 0);
     }
 
+    #[inline(always)]
     fn remove_indexed(&mut self, key: usize) -> Entry {
         self.by_tag_and_source.remove(key);
         self.by_tag.remove(key);

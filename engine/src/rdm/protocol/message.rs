@@ -121,7 +121,10 @@ impl Core {
         let envelope = Envelope { tag: message.tag.unwrap_or(0), source: self.peers[from].source };
         match self.with_posted(|posted| posted[usize::from(message.tag.is_some())].take(envelope, len)) {
             Some(matched) => drop(self.accept(from, message, payload, matched, false)),
-            None => self.hold(from, message, payload, packet),
+            None => {
+                let missing = segment_of(message).map_or(0, |(_, total)| total.saturating_sub(payload.len()));
+                self.hold(from, message.id, message.tag, missing, packet);
+            }
         }
     }
 

@@ -292,6 +292,12 @@ impl<T: Transport> State<T> {
             log::warn!("this endpoint is not enabled, or takes its receives from a shared context");
             return Err(Error::BAD_STATE);
         }
+        if let ([buffer], false) = (receive.buffers, receive.flags.intersects(SPECIAL)) {
+            if self.core.receive_plain(receive, source_of(receive, config.caps)?, buffer) {
+                self.flush();
+            }
+            return Ok(());
+        }
         let (posted, tagged) = (Posted::new(receive, config.caps, config.min_multi_receive)?, receive.tag.is_some());
         if receive.flags.intersects(Flags::PEEK | Flags::CLAIM) {
             if self.core.probe_unexpected(receive, posted).is_some() {
