@@ -63,6 +63,7 @@ impl<M: Deref<Target = Shared> + Clone> Duplex<M> {
         match rank {
             Ordering::Less => (self.turn, self.our_mark) = (Turn::Ours, FROM_HOST),
             Ordering::Greater => (self.turn, self.mailbox) = (Turn::Theirs, Some(memory.clone())),
+            // An endpoint needs none to talk to itself.
             Ordering::Equal => {}
         }
         self.reader = Some(Reader::new(memory));

@@ -1,5 +1,5 @@
 //! The rings', the mailbox's and the bell's own source under loom, which tries every order that C++11 allows.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
 #[path = "../src/bell.rs"]
 mod bell;
@@ -7,7 +7,7 @@ mod bell;
 mod duplex;
 #[path = "../src/pause.rs"]
 mod pause;
-#[path = "../src/ring.rs"]
+#[path = "../src/ring/mod.rs"]
 mod ring;
 
 /// A ring small enough to wrap and grow within a few packets, whose bytes notice races.
