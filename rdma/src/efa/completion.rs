@@ -28,6 +28,7 @@ pub struct Completion {
 }
 
 /// What the relay learns about a receive.
+#[derive(Default)]
 pub(super) struct Received {
     pub len: u32,
     pub destination: u16,

@@ -86,24 +86,34 @@ impl Relay {
         unsafe {
             (*qp).wr_id = request.id.into();
             (*qp).wr_flags = sys::ibv_send_flags::IBV_SEND_SIGNALED.0;
-            match (request.operation, request.immediate) {
-                (Operation::Send(_), None) => call!(qp, wr_send),
-                (Operation::Send(_), Some(data)) => call!(qp, wr_send_imm, data),
-                (Operation::Read(_, from), _) => call!(qp, wr_rdma_read, from.key, from.address),
-                (Operation::Write(_, to), None) => call!(qp, wr_rdma_write, to.key, to.address),
-                (Operation::Write(_, to), Some(data)) => {
-                    call!(qp, wr_rdma_write_imm, to.key, to.address, data)
-                }
-            }
+            let send = || match request.immediate {
+                None => call!(qp, wr_send),
+                Some(data) => call!(qp, wr_send_imm, data),
+            };
             let inline = |data: &[u8]| call!(qp, wr_set_inline_data, data.as_ptr().cast_mut().cast(), data.len());
+            let one = |piece: Piece| call!(qp, wr_set_sge, piece.key, piece.address, piece.len);
             match request.operation {
-                Operation::Send(Payload::Inline(data)) => inline(data),
-                Operation::Send(Payload::InlineBlock(block, len)) => inline(&block[..len]),
-                Operation::Send(Payload::Two(first, second)) => {
-                    call!(qp, wr_set_sge_list, 2, [sge(first), sge(second)].as_ptr());
+                Operation::Send(payload) => {
+                    send();
+                    match payload {
+                        Payload::Inline(data) => inline(data),
+                        Payload::InlineBlock(block, len) => inline(&block[..len]),
+                        Payload::One(piece) => one(piece),
+                        Payload::Two(first, second) => {
+                            call!(qp, wr_set_sge_list, 2, [sge(first), sge(second)].as_ptr())
+                        }
+                    }
                 }
-                Operation::Send(Payload::One(piece)) | Operation::Read(piece, _) | Operation::Write(piece, _) => {
-                    call!(qp, wr_set_sge, piece.key, piece.address, piece.len);
+                Operation::Read(piece, from) => {
+                    call!(qp, wr_rdma_read, from.key, from.address);
+                    one(piece);
+                }
+                Operation::Write(piece, to) => {
+                    match request.immediate {
+                        None => call!(qp, wr_rdma_write, to.key, to.address),
+                        Some(data) => call!(qp, wr_rdma_write_imm, to.key, to.address, data),
+                    }
+                    one(piece);
                 }
             }
             if request.burst && !self.hints.is_null() {
@@ -117,6 +127,19 @@ impl Relay {
 
     #[inline(never)]
     pub fn receive(&mut self, ring: &mut ReceiveRing) {
+        if ring.waiting() != 1 {
+            return self.receive_many(ring);
+        }
+        let Some(entry) = ring.take_waiting().next() else { return };
+        let mut piece = sge(entry.piece);
+        let mut receive =
+            sys::ibv_recv_wr { wr_id: entry.id.into(), next: ptr::null_mut(), sg_list: &mut piece, num_sge: 1 };
+        // SAFETY: the list is this one request.
+        unsafe { self.post_receives(&mut receive) };
+    }
+
+    #[inline(never)]
+    fn receive_many(&mut self, ring: &mut ReceiveRing) {
         self.pieces.clear();
         self.receives.clear();
         // With room reserved, the pointers taken below stay good.
@@ -140,27 +163,37 @@ impl Relay {
             return;
         };
         last.next = ptr::null_mut();
+        let first = self.receives.as_mut_ptr();
+        // SAFETY: the list is whole.
+        unsafe { self.post_receives(first) };
+    }
 
-        let (first, mut bad) = (self.receives.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: the queue pair is live, and the list is whole.
-        let status = unsafe {
+    /// # Safety
+    /// `first` starts a valid list.
+    #[inline(always)]
+    unsafe fn post_receives(&mut self, first: *mut sys::ibv_recv_wr) {
+        let mut refused = ptr::null_mut();
+        // SAFETY: the caller's promise; the queue pair is live, and names a request of the list if it fails.
+        unsafe {
             let qp = &raw mut (*self.qp).qp_base;
-            (*(*qp).context).ops.post_recv.expect("post_recv")(qp, first, &mut bad)
-        };
-        if let Err(error) = Error::check("ibv_post_recv", status) {
-            self.refuse_receives(error, bad);
+            let status = (*(*qp).context).ops.post_recv.expect("post_recv")(qp, first, &mut refused);
+            if status != 0 {
+                self.refuse_receives(status, refused);
+            }
         }
     }
 
+    /// # Safety
+    /// `refused` starts a valid list.
     #[cold]
-    fn refuse_receives(&mut self, error: Error, first_refused: *const sys::ibv_recv_wr) {
-        log::warn!("{error}");
-        let nothing =
-            Received { len: 0, destination: 0, qpn: 0, immediate: None, is_write: false, is_unsolicited: false };
-        let refused = self.receives.iter().skip_while(|&receive| !ptr::eq(receive, first_refused));
-        self.refused.extend(
-            refused.map(|receive| Completion::of_receive(receive.wr_id as u16, Status::QUEUE_PAIR_FAILED, &nothing)),
-        );
+    unsafe fn refuse_receives(&mut self, errno: i32, mut refused: *const sys::ibv_recv_wr) {
+        log::warn!("{}", Error::new("ibv_post_recv", errno));
+        // SAFETY: the caller's promise.
+        while let Some(receive) = unsafe { refused.as_ref() } {
+            let failure = Completion::of_receive(receive.wr_id as u16, Status::QUEUE_PAIR_FAILED, &Received::default());
+            self.refused.push_back(failure);
+            refused = receive.next;
+        }
     }
 
     /// Fills the empty `ring` with what has completed, and says whether there was anything.
