@@ -187,16 +187,13 @@ impl ShmLink {
             Some(peer) => peer,
             None => self.identify(number, events),
         };
-        let Neighbour { rings, transfers, received_when_parked, has_backlog, .. } = &mut self.neighbours[number];
+        let Neighbour { rings, transfers, received_when_parked, .. } = &mut self.neighbours[number];
         let (mut has_notes, mut must_wake, mut is_corrupt, mut has_more) = (false, false, false, true);
         for count in 0..most {
             let Some(next) = rings.peek() else {
                 has_more = false;
                 break;
             };
-            if let (true, Some(reader)) = (*has_backlog, &rings.reader) {
-                reader.catch_up();
-            }
             let Ok(item) = rings.take(next, count > 0) else {
                 is_corrupt = true;
                 break;
@@ -221,7 +218,6 @@ impl ShmLink {
                 must_wake |= rings.release(events.is_congested());
             }
         }
-        *has_backlog = has_more;
         let hold = events.is_congested();
         must_wake |= rings.release(hold);
         if rings.received() - *received_when_parked >= BUSY_RING {

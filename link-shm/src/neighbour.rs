@@ -15,8 +15,6 @@ use crate::transfer::Transfers;
 pub struct Neighbour {
     pub rings: Duplex<Mapping<Shared>>,
     pub peer: Option<PeerId>,
-    /// The last `poll` stopped before the end of its ring.
-    pub has_backlog: bool,
     pub address: Address,
     /// Known once it has sent any message.
     pub identity: Option<u64>,
@@ -39,7 +37,6 @@ impl Neighbour {
         Self {
             rings: Duplex::new(),
             peer: None,
-            has_backlog: false,
             address,
             identity: None,
             sockets: Vec::new(),

@@ -22,8 +22,6 @@ pub const WATCHED_BODY: usize = 512;
 /// How many slots ahead each side fetches in a burst. The reader stays behind what the writer has taken.
 const WRITE_AHEAD: usize = 6;
 const READ_AHEAD: usize = 4;
-/// The same for a reader that is far behind, and so in nobody's way.
-const CATCH_UP: usize = 14;
 const BODIES: usize = CHUNK * CHUNKS;
 
 // A stamp holds the packet's number in its upper half, then these flags, then an inline length.

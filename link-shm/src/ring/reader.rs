@@ -56,11 +56,6 @@ impl<M: Deref<Target = Shared>> Reader<M> {
         }
     }
 
-    #[inline(always)]
-    pub fn catch_up(&self) {
-        self.memory.slots[(self.slot + CATCH_UP) % SLOTS].bytes.will_read(0);
-    }
-
     /// Moves past the item that `peek` found. It stays in place until `release`.
     #[inline(always)]
     pub fn take(&mut self, details: u32, is_in_burst: bool) -> Result<Item<'_>, Corrupt> {

@@ -71,18 +71,6 @@ struct Indexed {
     class: Class,
 }
 
-const VACANT: Indexed = Indexed {
-    posted: Posted {
-        pattern: Pattern { tag: 0, ignore: 0, source: 0 },
-        context: Context(0),
-        buffer: Buffer::EMPTY,
-        wanted: false,
-        rest: None,
-    },
-    age: 0,
-    class: Class::Wide,
-};
-
 /// Which chain a receive is on.
 #[derive(Clone, Copy)]
 enum Class {
@@ -188,18 +176,20 @@ impl PostedQueue {
         if let Some((_, key)) = oldest {
             return Some(Place::Indexed(key));
         }
-        while let Some(pattern) = self.fresh.front().map(|posted| posted.pattern).filter(|it| !it.matches(envelope)) {
-            if !self.cover.covers(pattern.ignore) && self.cover.widen(pattern.ignore) {
+        while let Some(posted) = self.fresh.pop_front_if(|posted| !posted.pattern.matches(envelope)) {
+            if !self.cover.covers(posted.pattern.ignore) && self.cover.widen(posted.pattern.ignore) {
+                self.fresh.push_front(posted);
                 self.unindex();
             } else {
-                self.index_oldest(pattern);
+                self.index(posted);
             }
         }
         (!self.fresh.is_empty()).then_some(Place::Head)
     }
 
     #[inline(always)]
-    fn index_oldest(&mut self, Pattern { tag, ignore, source }: Pattern) {
+    fn index(&mut self, posted: Posted) {
+        let Pattern { tag, ignore, source } = posted.pattern;
         let class = match source {
             _ if !self.cover.covers(ignore) => Class::Wide,
             ANY_SOURCE => Class::AnySource,
@@ -207,12 +197,7 @@ impl PostedQueue {
         };
         self.class_counts[class as usize] += 1;
         self.next_age += 1;
-        // Moved from place to place, since each copy through the stack stalls on the stores before it.
-        let key = self.indexed.insert(VACANT);
-        let entry = &mut self.indexed[key];
-        std::mem::swap(&mut entry.posted, &mut self.fresh[0]);
-        (entry.age, entry.class) = (self.next_age, class);
-        self.fresh.pop_front();
+        let key = self.indexed.insert(Indexed { posted, age: self.next_age, class });
         self.chains.push(key, self.hash(class, tag, source));
     }
 
