@@ -154,6 +154,9 @@ pub trait Link: Send + 'static {
     /// `Token::default()`, which the link need not hand back, but must still deliver before it is dropped.
     const SPARES_COMPLETIONS: bool = false;
 
+    /// The id of the first message to each peer. Upstream's provider expects 0.
+    const FIRST_MESSAGE_ID: u32 = 0;
+
     fn limits(&self) -> Limits;
 
     /// Prepares to talk to `address`, without waiting for it. An error means that this link cannot

@@ -68,6 +68,7 @@ pub struct LaneState {
     pub ordered: bool,
     pub card: bool,
     pub datagram: bool,
+    pub first_message_id: u32,
     /// Peers with something to send.
     pub ready: VecDeque<PeerId>,
     pub broken: Option<shim::Fault>,
@@ -81,7 +82,15 @@ impl LaneState {
         limits.segment = limits.segment.clamp(1, payload);
         // Upstream answers an emulated read with a whole packet, whatever the window.
         limits.window = limits.window.max(limits.packet);
-        Self { is_open: true, limits, ordered: L::ORDERED, card: L::CARD, datagram: L::DATAGRAM, ..Self::default() }
+        Self {
+            is_open: true,
+            limits,
+            ordered: L::ORDERED,
+            card: L::CARD,
+            datagram: L::DATAGRAM,
+            first_message_id: L::FIRST_MESSAGE_ID,
+            ..Self::default()
+        }
     }
 }
 
@@ -125,7 +134,8 @@ impl Core {
 
     /// Makes the record of a peer that its link has opened.
     pub fn add_peer(&mut self, lane: Lane, address: &Address) -> PeerId {
-        let id = self.peers.add(lane, address);
+        let (id, first) = (self.peers.add(lane, address), self.lanes[lane as usize].first_message_id);
+        (self.peers[id].next_id, self.peers[id].expected_id) = (first, first);
         if !self.lanes[lane as usize].card {
             // Only our own provider has a link without a card, so there is nothing to ask.
             self.peers[id].greeted = true;

@@ -77,6 +77,9 @@ pub struct Peer {
     /// Our handshake is on its way.
     pub greeted: bool,
     pub asked_for_handshake: bool,
+    /// Its address was removed before its handshake came. See `restart_if_upstream`.
+    pub doubts_next_id: bool,
+    pub doubts_expected_id: bool,
     /// It is in its lane's list of peers with something to send.
     pub ready: bool,
     /// The link knows it by this id.
@@ -99,7 +102,14 @@ pub struct Peer {
     pub address: Option<Box<Address>>,
 }
 
-const _: () = assert!(size_of::<Peer>() <= 176);
+const _: () = assert!(size_of::<Peer>() <= 192);
+
+impl Peer {
+    /// Its handshake has said that it is our provider, not upstream's.
+    pub fn is_ours(&self) -> bool {
+        self.features.is_some_and(|features| features.contains(Features::OXFAB))
+    }
+}
 
 #[derive(Default)]
 pub struct Peers {

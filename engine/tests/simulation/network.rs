@@ -231,6 +231,8 @@ impl<const ORDERED: bool, const CARD: bool> Link for SimulatedLink<ORDERED, CARD
     const ORDERED: bool = ORDERED;
     const DATAGRAM: bool = !ORDERED;
     const CARD: bool = CARD;
+    /// Ids wrap in the middle of each run.
+    const FIRST_MESSAGE_ID: u32 = u32::MAX - 2;
 
     fn limits(&self) -> Limits {
         self.limits

@@ -4,6 +4,7 @@ use crate::harness::*;
 
 scenarios!(two_processes);
 scenarios!([srd, srd_no_rdma]: with_stock_on_another_host);
+scenarios!([srd]: stock_starts_over_after_an_early_removal, stock_is_spared_wide_atomics);
 scenarios!([card_and_host]: on_one_host_beside_a_card, on_two_hosts);
 
 scenarios!([two_cards]: between_two_cards_of_one_host);
@@ -105,6 +106,59 @@ fn two_processes() {
 
 fn with_stock_on_another_host() {
     trade_with(Stage::start_stock_on_other_host);
+}
+
+/// The first message is sent before the other side polls, so its handshake comes after the removal.
+fn stock_starts_over_after_an_early_removal() {
+    let mut other = partner(|line| {
+        let peer = peer();
+        for round in 0..2 {
+            let (source, into) = (line.meet(&peer), inbox(64));
+            peer.trecv(into, 1, 1);
+            if round == 0 {
+                // Stock posts its buffers at its first poll.
+                linger();
+                line.say(b"ready");
+                std::thread::sleep(std::time::Duration::from_millis(300));
+            }
+            peer.received();
+            assert_pattern(into, round);
+            linger();
+            peer.av.remove(source).unwrap();
+        }
+        line.barrier();
+    })
+    .start_stock_on_other_host();
+    let peer = peer();
+    for round in 0..2 {
+        let (to, out) = (other.line.meet(&peer), outbox(round, 64));
+        if round == 0 {
+            other.line.hear();
+        }
+        post(|| peer.ep.tsend(out, to, 1, 1));
+        peer.sent();
+        peer.av.remove(to).unwrap();
+    }
+    other.line.barrier();
+    other.finish();
+}
+
+fn stock_is_spared_wide_atomics() {
+    let mut other = partner(|line| {
+        let peer = peer();
+        line.meet(&peer);
+        let region = peer.register(Buf::new(16));
+        line.swap_remote(region.remote());
+        line.barrier();
+    })
+    .start_stock_on_other_host();
+    let peer = peer();
+    other.line.meet(&peer);
+    let region = peer.register(Buf::new(16));
+    let (at, sum) = (other.line.swap_remote(region.remote()), Atomic { datatype: FI_DOUBLE_COMPLEX, op: FI_SUM });
+    assert_eq!(refusal(try_post(|| peer.ep.inject_atomic(sum, region.buf, OTHER, at))), FI_EOPNOTSUPP);
+    other.line.barrier();
+    other.finish();
 }
 
 fn on_one_host_beside_a_card() {

@@ -59,15 +59,26 @@ impl Core {
         peer.agreed.set(Agreed::NATIVE_READ, card && reads);
         peer.agreed.set(Agreed::NATIVE_WRITE, writes);
         peer.agreed.set(Agreed::NATIVE_WRITE_WITH_DATA, writes && same_writes);
+        if std::mem::take(&mut peer.doubts_next_id) && !peer.is_ours() {
+            peer.next_id = 0;
+        }
+        if std::mem::take(&mut peer.doubts_expected_id) && !peer.is_ours() {
+            peer.expected_id = 0;
+        }
         self.refresh(id);
         self.send_aborts(id);
     }
 
-    /// Upstream's provider starts over with an address that it removes, so we must too.
+    /// Upstream's provider starts its message ids over with an address that it removes, and ours does
+    /// not. If no handshake has said which this peer is, each direction's ids are in doubt until one does.
     pub fn restart_if_upstream(&mut self, id: PeerId) {
+        let (is_datagram, first) = (self.lane(id).datagram, self.lane(id).first_message_id);
         let peer = &mut self.peers[id];
-        if peer.features.is_some_and(|features| !features.contains(Features::OXFAB)) {
-            (peer.next_id, peer.expected_id, peer.greeted, peer.features, peer.agreed) = Default::default();
+        if peer.features.is_none() && is_datagram {
+            peer.doubts_next_id |= peer.next_id != first;
+            peer.doubts_expected_id |= peer.expected_id != first;
+        } else if peer.features.is_some() && !peer.is_ours() {
+            (peer.next_id, peer.expected_id, peer.greeted, peer.agreed) = Default::default();
             self.refresh(id);
         }
     }

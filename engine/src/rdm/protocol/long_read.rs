@@ -1,7 +1,7 @@
 //! Long read (sections 4.1, 4.5 and 4.7): the receiver reads the sender's buffer, or refuses to.
 
 use shim::{Buffer, Error, Fault};
-use wire::{Control, Features, Span, Transfer};
+use wire::{Control, Span, Transfer};
 use zerocopy::FromBytes;
 
 use super::message::Assembly;
@@ -122,7 +122,7 @@ impl Core {
             return;
         };
         let peer = outbound.peer;
-        if self.peers[peer].features.is_some_and(|features| features.contains(Features::OXFAB)) {
+        if self.peers[peer].is_ours() {
             let transfer = outbound.message_id.take().map_or(Transfer::Loan(id), Transfer::Message);
             outbound.tokens += 1;
             let abort = Control::Abort { transfer, errno: error.errno() as u32 };

@@ -29,6 +29,10 @@ impl Core {
     /// Whether to handle a message or atomic now. If not, its `packet` is kept or dropped.
     #[inline(always)]
     pub fn is_next(&mut self, from: PeerId, id: u32, packet: &[u8]) -> bool {
+        // Only a peer that has started over sends an id twice.
+        if self.peers[from].doubts_expected_id && self.is_behind(from, id) {
+            (self.peers[from].expected_id, self.peers[from].doubts_expected_id) = (0, false);
+        }
         let is_next = self.peers[from].expected_id == id || self.lane(from).ordered;
         if is_next {
             self.peers[from].expected_id = id.wrapping_add(1);

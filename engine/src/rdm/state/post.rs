@@ -127,13 +127,7 @@ impl<T: Transport> State<T> {
     #[cold]
     fn check_in_order(&mut self, rma: &Rma<'_>) -> Result<()> {
         let id = self.resolve(rma.peer)?;
-        if self.core.peers[id].features.is_none() && self.core.peers[id].lost.is_none() {
-            if !std::mem::replace(&mut self.core.peers[id].asked_for_handshake, true) {
-                self.probe(id);
-            }
-            self.progress_aside();
-            return Err(Error::AGAIN);
-        }
+        self.await_handshake(id)?;
         let (len, mut offset) = (total_len(rma.buffers), 0);
         let is_copied = len <= self.core.lane(id).limits.packet && !rma.buffers.iter().any(copy::is_on_device);
         for buffer in rma.buffers.iter().filter(|_| !is_copied) {
@@ -182,7 +176,8 @@ impl<T: Transport> State<T> {
     pub fn atomic(&mut self, atomic: &Atomic<'_>) -> Result<()> {
         let &Atomic { kind, datatype, op, operands, compare, results, peer, remote, data, flags, context } = atomic;
         let target_len = remote_len(remote);
-        let most = atomic_count(kind, datatype, op)? * shim::datatype_size(datatype).unwrap_or(0);
+        let size = shim::datatype_size(datatype).unwrap_or(0);
+        let most = atomic_count(kind, datatype, op)? * size;
         if target_len > most {
             log::warn!("an atomic of this kind takes at most {most} bytes, not {target_len}");
             return Err(Error::MESSAGE_SIZE);
@@ -196,6 +191,9 @@ impl<T: Transport> State<T> {
             log::warn!("an atomic's operands, results and target must have the same number of elements");
             return Err(Error::INVALID);
         }
+        if size > size_of::<u64>() {
+            self.check_wide_atomics(peer)?;
+        }
         let len = total_len(operands) + total_len(compare);
         self.post(
             Draft { destination: peer, len, remote, cq_data: data, flags, context },
@@ -207,6 +205,37 @@ impl<T: Transport> State<T> {
                 )
             },
         )
+    }
+
+    /// Common builds of upstream's provider have no datatype wider than 8 bytes, and crash if sent one.
+    fn check_wide_atomics(&mut self, index: FabricAddress) -> Result<()> {
+        let id = self.resolve(index)?;
+        if self.core.lane(id).datagram {
+            self.await_handshake(id)?;
+            if self.core.peers[id].lost.is_none() && !self.core.peers[id].is_ours() {
+                log::warn!(
+                    "{} is upstream's provider, which may lack atomics wider than 8 bytes",
+                    self.core.describe(id)
+                );
+                return Err(Error::NOT_SUPPORTED);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `AGAIN` until the peer has sent its handshake or is lost.
+    fn await_handshake(&mut self, id: PeerId) -> Result<()> {
+        let peer = &self.core.peers[id];
+        if peer.features.is_some() || peer.lost.is_some() {
+            return Ok(());
+        }
+        // Work that is already on its way draws a handshake as well as a probe does.
+        if !peer.asked_for_handshake {
+            self.probe(id);
+            self.core.peers[id].asked_for_handshake = self.core.peers[id].tokens != 0;
+        }
+        self.progress_aside();
+        Err(Error::AGAIN)
     }
 
     #[inline(always)]
@@ -222,6 +251,9 @@ impl<T: Transport> State<T> {
             return Err(Error::MESSAGE_SIZE);
         }
         let id = self.resolve(draft.destination)?;
+        if self.core.peers[id].doubts_next_id {
+            self.await_handshake(id)?;
+        }
         let peer = &self.core.peers[id];
         if let Some(fault) = &peer.lost {
             log::warn!("cannot post: {}", fault.text);

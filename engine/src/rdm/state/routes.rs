@@ -72,7 +72,7 @@ impl<T: Transport> State<T> {
             if self.core.peers[id].lost.is_some() {
                 self.core.peers.forget_address(id);
                 self.core.departed.push(id);
-            } else if self.core.peers[id].features.is_some() {
+            } else if self.core.peers[id].is_ours() {
                 self.probe(id);
             }
         }
