@@ -154,12 +154,15 @@ fn efa_routes(stack: Stack) -> Vec<Route> {
         route.device = Device::None;
         route.settings = vec![("FI_EFA_IFACE", "local")];
     });
-    let mut routes = vec![efa.clone(), dgram.clone(), direct.clone(), shm, local];
+    let mut routes = vec![efa.clone(), dgram.clone(), shm, local];
     if stack == Stack::New {
-        routes.extend([efa.stock(), dgram.stock(), direct.stock()]);
+        // fabtests 1.17 offers no FI_CONTEXT2, which efa-direct needs.
+        routes.extend([direct.clone(), efa.stock(), dgram.stock(), direct.stock()]);
         routes.extend(rdm.mixed());
-        routes.push(rdm.variant("efa-wr", "efa through ibv_wr_* where it could write the rings", |route| {
-            route.settings.push(("FI_EFA_USE_DATA_PATH_DIRECT", "0"));
+        routes.extend([&rdm, &direct].map(|base| {
+            base.variant(&format!("{}-wr", base.name), "through ibv_wr_* where it could write the rings", |route| {
+                route.settings.push(("FI_EFA_USE_DATA_PATH_DIRECT", "0"));
+            })
         }));
         routes.extend((0..=4).map(|generation| {
             rdm.variant(&format!("efa-gen{generation}"), "efa on that generation of card", |route| {

@@ -20,7 +20,7 @@ pub struct Meeting {
     pub in_band: bool,
     shape: Shape,
     listen: String,
-    ports: [u16; 2],
+    ports: [u16; 3],
     common: Vec<String>,
 }
 
@@ -31,8 +31,9 @@ impl Meeting {
         // A loopback address of its own keeps a case apart from all others, even where a program's port is fixed.
         let address = if in_guest { GUEST_ADDRESS } else { Ipv4Addr::from(0x7f80_0000 | std::process::id()) };
         let free_port = || TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0));
-        let listeners = [free_port()?, free_port()?];
-        let ports = [listeners[0].local_addr()?.port(), listeners[1].local_addr()?.port()];
+        let listeners = [free_port()?, free_port()?, free_port()?];
+        let port = |index: usize| listeners[index].local_addr().map(|address| address.port());
+        let ports = [port(0)?, port(1)?, port(2)?];
 
         let own = own_address(route).unwrap_or(address.to_string());
         let line = case.line.replace("GOOD_ADDR", &own).replace("SERVER_ADDR", &own);
@@ -49,8 +50,9 @@ impl Meeting {
             }
         }
         // Even when names are swapped over TCP, fabtests 1.17 hands `-s` to the provider, and so does fi_multi_ep.
+        // They hand it `-B` as well, which must then differ between processes.
         let listen = match (in_guest, route.stack, case.program()) {
-            (false, Stack::Old, _) => String::new(),
+            (false, Stack::Old, _) => format!("-B {}", ports[1]),
             (false, Stack::New, "fi_multi_ep") => format!("-O {address} -B {}", ports[1]),
             _ => format!("-s {address}"),
         };
@@ -74,14 +76,14 @@ impl Meeting {
 
     /// Rank 0 is the server.
     pub fn arguments(&self, rank: usize) -> Vec<String> {
-        let Self { address, listen, ports: [port, control], .. } = self;
+        let Self { address, listen, ports: [port, control, client_port], .. } = self;
         let exchange = if self.in_band { String::new() } else { format!("-E={port}") };
         let rest = match (self.shape, rank) {
             (Shape::Alone | Shape::Refused, _) => String::new(),
             (Shape::Ranks, _) => format!("-n {RANKS} -s {address}"),
             (Shape::Pair, 0) => format!("{exchange} {listen}"),
             (Shape::Pair, _) if self.in_band => format!("-s {address} {address}"),
-            (Shape::Pair, _) => format!("{exchange} {address}"),
+            (Shape::Pair, _) => format!("{exchange} -B {client_port} {address}"),
             (Shape::Ubertest, 0) => format!("{exchange} -x -q {control} -s {address}"),
             (Shape::Ubertest, _) => format!("{exchange} -q {control} {address}"),
         };

@@ -51,7 +51,14 @@ impl Process {
             .env_remove("FI_LOG_PROV")
             .env_remove("FI_LOG_SUBSYS")
             // `-p verbs` alone would let a layered provider pass a case that the core provider declines.
-            .env("FI_PROVIDER", if route.provider == route.core_provider() { "^ofi_rxm,ofi_rxd" } else { "^ofi_rxd" })
+            .env(
+                "FI_PROVIDER",
+                if route.provider == route.core_provider() {
+                    "^ofi_rxm,ofi_rxd,ofi_mrail"
+                } else {
+                    "^ofi_rxd,ofi_mrail"
+                },
+            )
             .current_dir(scratch)
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
