@@ -116,7 +116,7 @@ fn a_bad_key_fails_alone() {
 
 /// Datagrams pass and connected traffic does not, as with a wrong MTU.
 fn a_path_that_carries_nothing_times_out() {
-    let (a, _b) = connected(peer(), peer());
+    let (a, b) = connected(peer(), peer());
     inject_fault("before,every=1");
     a.tsend(word(1), 0x2a, 1);
     assert!([FI_EHOSTUNREACH, FI_ECONNRESET].contains(&a.send_outcome().unwrap_err().err));
@@ -124,6 +124,14 @@ fn a_path_that_carries_nothing_times_out() {
     assert!(recoveries() < 200, "it does not back off");
     assert!(try_post(|| a.ep.tsend(word(1), OTHER, 1, 1)).is_err());
     a.assert_quiet();
+
+    // Once the other side knows too, they can start afresh.
+    inject_fault("clear");
+    assert!(try_post(|| b.ep.tsend(word(1), OTHER, 1, 1)).is_err() || b.send_outcome().is_err());
+    linger();
+    let [to_b, to_a] = [(&a, &b), (&b, &a)].map(|(one, other)| one.av.remove(OTHER).and_then(|()| one.meet(other)));
+    a.deliver(to_b.unwrap(), &b, 200_003);
+    b.deliver(to_a.unwrap(), &a, 8);
 }
 
 fn a_flapping_port_loses_nothing() {
