@@ -36,7 +36,7 @@ use crate::settings;
 use connection::SIGNAL_EVERY;
 use image::{Entry, Kind, Place};
 use lane::Lane;
-use pool::Supplies;
+use pool::{SMALL_LEN, Supplies};
 use state::State;
 pub use steward::Steward;
 
@@ -241,11 +241,15 @@ impl Link for RcLink {
         fill: impl FnOnce(&mut [u8]),
         attached: Option<Segment>,
     ) -> Result<(), Busy> {
-        let mut entry = Entry::new(Kind::Send, post.token);
-        if let Some(local) = attached {
-            entry = with_local(entry, local);
+        let (entry, mut state) = (Entry::new(Kind::Send, post.token), self.state.enter());
+        // Each arm is compiled apart, so a small packet pays for neither attachments nor large slots.
+        match attached {
+            None if len <= SMALL_LEN && !post.more => {
+                state.submit(Post { more: false, ..post }, entry, Some((len, fill)))
+            }
+            None => state.submit(post, entry, Some((len, fill))),
+            Some(local) => state.submit(post, with_local(entry, local), Some((len, fill))),
         }
-        self.state.enter().submit(post, entry, Some((len, fill)))
     }
 
     fn pin(&mut self, _peer: PeerId, buffer: Buffer, purpose: Purpose) -> Result<Pin> {
