@@ -1,6 +1,6 @@
 //! Posting work through the driver's `ibv_post_send` and `ibv_post_recv`.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
 use std::ptr;
 
@@ -105,6 +105,24 @@ fn atomic(target: Remote, compare_add: u64, swap: u64) -> sys::ibv_send_wr__bind
     sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr: target.address, compare_add, swap, rkey: target.key }
 }
 
+type Post<Request> = unsafe extern "C" fn(*mut sys::ibv_qp, *mut Request, *mut *mut Request) -> c_int;
+
+/// The driver's two functions, looked up once.
+pub(crate) struct Posting {
+    send: Post<sys::ibv_send_wr>,
+    receive: Post<sys::ibv_recv_wr>,
+}
+
+impl Posting {
+    pub fn of(context: &crate::Context) -> Self {
+        extern "C" fn absent<Request>(_: *mut sys::ibv_qp, _: *mut Request, _: *mut *mut Request) -> c_int {
+            libc::EOPNOTSUPP
+        }
+        let ops = context.ops();
+        Self { send: ops.post_send.unwrap_or(absent), receive: ops.post_recv.unwrap_or(absent) }
+    }
+}
+
 impl QueuePair {
     /// A full queue is `ENOMEM`.
     ///
@@ -124,12 +142,7 @@ impl QueuePair {
     pub unsafe fn post_chain(&self, first: *mut sys::ibv_send_wr) -> Result<()> {
         let mut refused = MaybeUninit::uninit();
         // SAFETY: the queue pair and its context are live, and the caller vouches for the requests.
-        let status = unsafe {
-            match (*(*self.as_ptr()).context).ops.post_send {
-                Some(post) => post(self.as_ptr(), first, refused.as_mut_ptr()),
-                None => libc::EOPNOTSUPP,
-            }
-        };
+        let status = unsafe { (self.posting.send)(self.as_ptr(), first, refused.as_mut_ptr()) };
         Error::check("ibv_post_send", status)
     }
 
@@ -141,12 +154,8 @@ impl QueuePair {
     pub unsafe fn post_receive(&self, id: u64, pieces: &[sys::ibv_sge]) -> Result<()> {
         let mut refused = MaybeUninit::uninit();
         // SAFETY: the queue pair and its context are live, and the caller vouches for the pieces.
-        let status = unsafe {
-            match (*(*self.as_ptr()).context).ops.post_recv {
-                Some(post) => post(self.as_ptr(), &mut receive_request(id, pieces), refused.as_mut_ptr()),
-                None => libc::EOPNOTSUPP,
-            }
-        };
+        let status =
+            unsafe { (self.posting.receive)(self.as_ptr(), &mut receive_request(id, pieces), refused.as_mut_ptr()) };
         Error::check("ibv_post_recv", status)
     }
 }

@@ -23,6 +23,7 @@ pub struct QueuePairSpec<'a> {
 
 pub struct QueuePair {
     raw: Handle<sys::ibv_qp>,
+    pub(crate) posting: crate::post::Posting,
     cap: sys::ibv_qp_cap,
     pd: Arc<ProtectionDomain>,
     _queues: [Arc<CompletionQueue>; 2],
@@ -88,6 +89,7 @@ impl QueuePair {
         Ok(Self {
             // SAFETY: the caller's promise.
             raw: unsafe { Handle::new(call, create(&mut attr), sys::ibv_destroy_qp)? },
+            posting: crate::post::Posting::of(spec.pd.context()),
             cap: attr.cap,
             pd: Arc::clone(spec.pd),
             _queues: [spec.send_cq, spec.recv_cq].map(Arc::clone),

@@ -19,8 +19,8 @@ pub struct Member<Q: Queue> {
 
 /// Only connected endpoints share a queue, so any other is found without an index.
 pub struct Members<Q: Queue> {
-    only: Option<Member<Q>>,
-    connected: Vec<Option<Member<Q>>>,
+    only: Option<Box<Member<Q>>>,
+    connected: Vec<Option<Box<Member<Q>>>>,
 }
 
 impl<Q: Queue> Members<Q> {
@@ -29,26 +29,26 @@ impl<Q: Queue> Members<Q> {
     }
 
     #[inline(always)]
-    fn place(&mut self, index: usize) -> Option<&mut Option<Member<Q>>> {
+    fn place(&mut self, index: usize) -> Option<&mut Option<Box<Member<Q>>>> {
         if Q::CONNECTED.is_some() { self.connected.get_mut(index) } else { Some(&mut self.only) }
     }
 
     #[inline(always)]
     pub fn get(&mut self, index: usize) -> Option<&mut Member<Q>> {
-        self.place(index)?.as_mut()
+        self.place(index)?.as_deref_mut()
     }
 
     pub fn add(&mut self, member: Member<Q>) -> usize {
         let index = self.connected.iter().position(Option::is_none).unwrap_or(self.connected.len());
         match self.place(index) {
-            Some(place) => *place = Some(member),
-            None => self.connected.push(Some(member)),
+            Some(place) => *place = Some(Box::new(member)),
+            None => self.connected.push(Some(Box::new(member))),
         }
         index
     }
 
     fn remove(&mut self, index: usize) -> Option<Member<Q>> {
-        self.place(index)?.take()
+        self.place(index)?.take().map(|member| *member)
     }
 }
 

@@ -16,11 +16,12 @@ pub fn compare() {
     if let Ok(size) = env::var(SIZE) {
         return exchange(size.parse().unwrap());
     }
-    for size in [64, 4096] {
+    let within_half = [64, 4096].map(|size| {
         let [ours, stock] = [true, false].map(|ours| count(size, ours));
         println!("{size} B: ours {ours}, stock {stock} instructions a message, without the driver's");
-        assert!(2 * ours <= stock);
-    }
+        2 * ours <= stock
+    });
+    assert_eq!(within_half, [true; 2]);
 }
 
 fn count(size: usize, ours: bool) -> usize {
@@ -29,21 +30,41 @@ fn count(size: usize, ours: bool) -> usize {
     command.args(["-q", "--tool=callgrind", "--compress-strings=no", "--toggle-collect=*counted_*"]);
     command.arg(format!("--callgrind-out-file={}", profile.path().display()));
     command.arg(env::current_exe().unwrap()).args(env::args().skip(1)).env(SIZE, size.to_string());
+    // Starting every other provider under valgrind takes longer than the count.
+    command.env("FI_PROVIDER", "verbs");
     if !ours {
         command.env_remove("FI_PROVIDER_PATH");
     }
     let output = command.output().unwrap();
     assert!(output.status.success(), "{output:?}");
 
-    let profile = std::fs::read_to_string(profile).unwrap();
-    let cost = |line: &str| line.split(' ').nth(1).unwrap().parse::<usize>().unwrap();
-    let total = cost(profile.lines().find(|line| line.starts_with("summary:")).unwrap());
-    // A call into another object names it, then gives `calls=`, then its inclusive cost.
-    let calls = profile.split("\ncob=").skip(1).filter(|call| call.lines().next().unwrap().contains("librxe"));
-    let driver: usize =
-        calls.map(|call| cost(call.lines().skip_while(|line| !line.starts_with("calls=")).nth(1).unwrap())).sum();
+    provider_share(&std::fs::read_to_string(profile).unwrap()) / (WINDOW * ROUNDS)
+}
+
+/// What this program's calls into other objects cost, less what their calls into the driver do.
+fn provider_share(profile: &str) -> usize {
+    let (mut provider, mut driver) = (0, 0);
+    let (mut in_counted, mut callee, mut lines) = (false, "", profile.lines());
+    while let Some(line) = lines.next() {
+        match line.split_once('=') {
+            Some(("fn", name)) => in_counted = name.contains("counted_"),
+            Some(("cob", object)) => callee = object,
+            // The next line has the call's inclusive cost.
+            Some(("calls", _)) => {
+                let cost: usize = lines.next().and_then(|line| line.split(' ').nth(1)).unwrap().parse().unwrap();
+                match std::mem::take(&mut callee) {
+                    object if object.contains("librxe") => driver += cost,
+                    object if in_counted && (object.contains("libfabric.so") || object.contains("_fi.so")) => {
+                        provider += cost
+                    }
+                    _ => {}
+                }
+            }
+            _ => {}
+        }
+    }
     assert!(driver > 0);
-    (total - driver) / (WINDOW * ROUNDS)
+    provider - driver
 }
 
 fn exchange(size: usize) {

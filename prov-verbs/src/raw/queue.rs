@@ -60,7 +60,9 @@ impl Completions {
     pub fn poll(&self, header: usize, outcomes: &mut impl Outcomes) {
         let mut batch = [const { MaybeUninit::uninit() }; BATCH];
         while let Ok(completions) = self.0.poll(&mut batch).map_err(logged) {
-            completions.iter().for_each(|completion| deliver(completion, header, outcomes));
+            for completion in completions {
+                deliver(completion, header, outcomes);
+            }
             if completions.len() < BATCH || outcomes.is_satisfied() {
                 break;
             }
