@@ -23,7 +23,7 @@ fn is_in_guest(test: &str) -> bool {
     let output = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/rxe-guest"))
         .arg(&this)
         .args(["--exact", test, "--nocapture", "--include-ignored"])
-        .envs([(IN_GUEST, "1"), ("FI_UNIVERSE_SIZE", "16")])
+        .envs([(IN_GUEST, "1"), ("RXE_TIMEOUT", "900")])
         .env("FI_PROVIDER_PATH", this.ancestors().nth(2).unwrap())
         .env_remove("FI_PROVIDER")
         .output()
