@@ -1,11 +1,13 @@
 //! Completion queues and counters, and how endpoints of every kind report to them.
 
+mod batch;
 mod counter;
 mod queue;
 mod reporter;
 mod sources;
 mod waiter;
 
+pub use batch::{Batch, Side};
 pub use counter::Counter;
 pub use queue::{Cq, Reader};
 pub use reporter::Reporter;

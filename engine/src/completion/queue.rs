@@ -49,10 +49,15 @@ impl Cq {
         self.sources.only_member()
     }
 
+    /// Whether this queue's next completion belongs in `reader`'s array.
+    #[inline(always)]
+    pub(super) fn is_open_to(&self, reader: &Reader<'_, '_>) -> bool {
+        reader.cq.is_some_and(|cq| std::ptr::eq(cq, self)) && !self.has_staged.load(Relaxed)
+    }
+
     #[inline(always)]
     pub(super) fn push(&self, reader: &mut Reader<'_, '_>, completion: &Completion) {
-        let direct = reader.cq.is_some_and(|cq| std::ptr::eq(cq, self)) && !self.has_staged.load(Relaxed);
-        if !(direct && reader.array.push(completion)) {
+        if !(self.is_open_to(reader) && reader.array.push(completion)) {
             let Completion { context, flags, len, buffer, data, tag, source } = *completion;
             self.stage_apart(&Completion { context, flags, len, buffer, data, tag, source });
         }
@@ -169,7 +174,7 @@ impl shim::Waitable for Cq {
 /// The call, if any, on whose behalf an endpoint is making progress.
 pub struct Reader<'r, 'a> {
     cq: Option<&'r Cq>,
-    array: &'r mut CqArray<'a>,
+    pub(super) array: &'r mut CqArray<'a>,
     /// The room at which the caller has all that it asked for; unreachable if it asked for nothing.
     satisfied_at: usize,
 }

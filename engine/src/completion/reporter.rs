@@ -52,6 +52,7 @@ impl Reporter {
         self.transmit.is_some() || self.receive.is_some() || !self.counted.is_empty()
     }
 
+    #[inline(always)]
     pub fn counts(&self) -> bool {
         !self.counted.is_empty()
     }
@@ -81,6 +82,12 @@ impl Reporter {
         lists.sort_by_key(Arc::as_ptr);
         lists.dedup_by_key(|list| Arc::as_ptr(list));
         Membership::new(lists, descriptors)
+    }
+
+    /// In the order of [`super::Side`].
+    #[inline(always)]
+    pub(super) fn queues(&self) -> [Option<&Cq>; 2] {
+        [self.transmit.as_deref(), self.receive.as_deref()]
     }
 
     #[inline(always)]

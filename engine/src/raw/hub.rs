@@ -6,7 +6,7 @@ use shim::{Completion, Error, FabricAddress, Fault, Flags, Tally};
 
 use super::slots::{Record, Slots};
 use super::{Arrival, Outcomes, Queue, SharedSlots, Ticket};
-use crate::completion::{Reader, Reporter, Source};
+use crate::completion::{Batch, Reader, Reporter, Side, Source};
 use crate::{Address, Lock};
 
 pub struct Member<Q: Queue> {
@@ -69,7 +69,11 @@ pub struct Hub<Q: Queue> {
 impl<Q: Queue> Hub<Q> {
     #[inline(always)]
     fn poll(&self, state: &mut State<Q>, reader: &mut Reader<'_, '_>) {
-        state.queue.poll(&mut Delivery { hub: self, members: &mut state.members, reader });
+        state.queue.poll(&mut Delivery {
+            hub: self,
+            members: &mut state.members,
+            batch: Batch::new(&self.reporter, reader.turn()),
+        });
     }
 
     /// Takes every completion that the card has, which frees their slots.
@@ -144,7 +148,7 @@ impl<Q: Queue> Source for Hub<Q> {
 struct Delivery<'d, 'r, 'a, Q: Queue> {
     hub: &'d Hub<Q>,
     members: &'d mut Members<Q>,
-    reader: &'d mut Reader<'r, 'a>,
+    batch: Batch<'d, 'r, 'a>,
 }
 
 impl<Q: Queue> Delivery<'_, '_, '_, Q> {
@@ -166,7 +170,7 @@ impl<Q: Queue> Delivery<'_, '_, '_, Q> {
         let Arrival { len, data, source } = arrival;
         let flags = completion.flags | if data.is_some() { Flags::REMOTE_CQ_DATA } else { Flags::empty() };
         let completion = Completion { flags, len, data: data.unwrap_or(0).into(), source, ..completion };
-        self.hub.reporter.complete(self.reader, &completion, wanted || data.is_some());
+        self.batch.complete(Side::Receive, &completion, wanted || data.is_some());
     }
 
     #[cold]
@@ -175,6 +179,7 @@ impl<Q: Queue> Delivery<'_, '_, '_, Q> {
             Q::note_failure(&member.pair, &fault);
         }
         if let Some(record) = record {
+            self.batch.interrupt();
             self.hub.fail(record, fault);
         }
     }
@@ -183,13 +188,13 @@ impl<Q: Queue> Delivery<'_, '_, '_, Q> {
 impl<Q: Queue> Outcomes for Delivery<'_, '_, '_, Q> {
     #[inline(always)]
     fn is_satisfied(&self) -> bool {
-        self.reader.is_satisfied()
+        self.batch.is_satisfied()
     }
 
     #[inline(always)]
     fn sent(&mut self, ticket: Ticket) {
         if let Some(record) = self.member(ticket).and_then(|member| member.sends.release(ticket.slot)) {
-            self.hub.reporter.complete_transmit(self.reader, &record.completion(), record.is_wanted());
+            self.batch.complete(Side::Transmit, &record.completion(), record.is_wanted());
         }
     }
 
@@ -222,7 +227,9 @@ impl<Q: Queue> Outcomes for Delivery<'_, '_, '_, Q> {
                 self.fail(ticket, record, fault);
             }
             None => {
-                self.hub.reporter.fail(Completion::new(Default::default(), Flags::RMA | Flags::REMOTE_WRITE), fault);
+                self.batch
+                    .interrupt()
+                    .fail(Completion::new(Default::default(), Flags::RMA | Flags::REMOTE_WRITE), fault);
             }
         }
     }
