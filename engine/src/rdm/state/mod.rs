@@ -59,7 +59,9 @@ impl<T: Transport> State<T> {
 
     pub fn open_links(&mut self, options: &Options) -> Result<()> {
         // Without the GPU's driver, the card is the quick way even to this host.
-        let shared_memory_permitted = options.shared_memory_permitted && !options.devices.is_card_only();
+        let reach = self.core.config.caps & (shim::Flags::LOCAL_COMM | shim::Flags::REMOTE_COMM);
+        let shared_memory_permitted =
+            options.shared_memory_permitted && !options.devices.is_card_only() && reach != shim::Flags::REMOTE_COMM;
         let links: Links<T> =
             self.transport.open(Wishes { shared_memory_permitted, waited_on: self.core.reporter.is_waited_on() })?;
         (self.network, self.local) = (links.network, links.local);
