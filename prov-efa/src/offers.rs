@@ -187,7 +187,7 @@ fn direct(card: &Card, hints: Option<&Info>) -> Offer {
 fn datagram(card: &Card) -> Offer {
     let info = Info {
         endpoint_type: sys::FI_EP_DGRAM,
-        mode: sys::FI_CONTEXT2 | sys::FI_MSG_PREFIX,
+        mode: sys::FI_MSG_PREFIX,
         prefix_size: DATAGRAM_PREFIX,
         resource_management: sys::FI_RM_DISABLED,
         tx_op_flags: Flags::INJECT | Flags::COMPLETION | Flags::TRANSMIT_COMPLETE,
