@@ -8,6 +8,7 @@ scenarios! {
     one_endpoint_takes_little_memory,
     remapped_pages_send_their_new_contents,
     remapping_is_safe_without_userfaultfd,
+    memory_calls_are_left_to_the_applications_hooks,
     fork_disturbs_nothing,
     exit_while_another_thread_polls,
 }
@@ -84,6 +85,18 @@ pub fn remapped_pages_send_their_new_contents() {
             }
         }
     }
+}
+
+/// MPI libraries patch these calls for caches of their own, and a second patch would undo theirs.
+fn memory_calls_are_left_to_the_applications_hooks() {
+    let calls =
+        [libc::mmap as *const (), libc::munmap as *const (), libc::madvise as *const (), libc::brk as *const ()];
+    // SAFETY: code is readable, and each of these functions is longer than the jump that would patch it.
+    let code = || calls.map(|call| unsafe { call.cast::<[u8; 16]>().read_volatile() });
+    library_version().unwrap();
+    let before = code();
+    remapped_pages_send_their_new_contents();
+    assert_eq!(code(), before);
 }
 
 fn remapping_is_safe_without_userfaultfd() {

@@ -23,7 +23,7 @@ impl Profiles {
     }
 
     pub fn command(&self) -> Vec<OsString> {
-        let fixed = "valgrind --quiet --tool=callgrind --vgdb=no --compress-strings=no --compress-pos=no \
+        let fixed = "valgrind --quiet --tool=callgrind --fair-sched=yes --vgdb=no --compress-strings=no --compress-pos=no \
                      --collect-atstart=no --toggle-collect=oxfab_phase_*";
         let mut words: Vec<OsString> = fixed.split(' ').map(Into::into).collect();
         let directory = self.directory.path().display();

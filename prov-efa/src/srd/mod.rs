@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use engine::{Address, Busy, Events, Limits, Link, PeerId, Pin, Post, Purpose, Segment};
+use engine::{Address, Busy, Events, Limits, Link, PeerId, Pin, Post, Purpose, Segment, Token};
 use prov_common::logged;
 use rdma::efa::{INLINE_BYTES, Piece, QueueConfig, Queues};
 use rustix::event::{EventfdFlags, eventfd};
@@ -109,11 +109,18 @@ impl SrdLink {
         self.address
     }
 
+    /// Whether a refusal of this work would be retried. If it would be reported instead, the work must
+    /// not wait behind the peer's refused replies either.
+    #[inline(always)]
+    fn waits_for_receiver(&self, action: Action, token: Token) -> bool {
+        action.needs_receiver() && (!self.reports_refusals || token.is_reply())
+    }
+
     /// Posts fresh work, unless its peer or the pool has no room for it.
     #[inline(always)]
     fn start(&mut self, post: Post, action: Action, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<(), Busy> {
         let standing = self.peers.get(post.peer).standing;
-        if standing != Standing::Ready && (action.needs_receiver() || standing == Standing::Gone) {
+        if standing != Standing::Ready && (self.waits_for_receiver(action, post.token) || standing == Standing::Gone) {
             return Err(Busy);
         }
         self.post(SendPool::class_for(len), post, action, len, fill)

@@ -73,6 +73,14 @@ fn without_resource_management_a_refusal_is_an_error() {
     });
     let failure = failure.expect("the ninth finds no buffer");
     assert_eq!((failure.entry.context, failure.err, failure.prov_errno), (8, FI_ENORX, 10));
+
+    // This draws a handshake, which is refused too and then retried for ever.
+    a.trecv(inbox(8), 2, 1);
+    b.tsend(out, 2, 1);
+    a.received();
+    linger();
+    a.tsend(out, 1, 9);
+    assert_eq!(a.send_outcome().map_err(|failure| failure.err).err(), Some(FI_ENORX));
 }
 
 fn a_failed_queue_pair_ends_every_operation_once() {

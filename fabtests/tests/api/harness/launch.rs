@@ -88,6 +88,7 @@ pub fn rerun(prefix: Vec<String>) -> Command {
 }
 
 fn test_command(mut words: Vec<String>, name: &str) -> Command {
+    words.extend(env::var("OXFAB_TEST_UNDER").unwrap_or_default().split_whitespace().map(String::from));
     words.push(env::current_exe().unwrap().display().to_string());
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).args(["--exact", name, "--nocapture", "--include-ignored"]);
