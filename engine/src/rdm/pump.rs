@@ -42,21 +42,27 @@ impl Core {
         }
     }
 
+    /// A link may refuse replies and still take requests, so each queue gets its try.
     fn serve<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), Busy> {
         loop {
-            while let Some(reply) = self.peers[id].replies.pop_front() {
-                if let Err(reply) = self.send_reply(link, id, reply) {
-                    self.peers[id].replies.push_front(reply);
-                    return Err(Busy);
-                }
-            }
-            let Some(&request) = self.peers[id].requests.front() else { return Ok(()) };
+            let replied = self.send_replies(link, id);
+            let Some(&request) = self.peers[id].requests.front() else { return replied };
             if self.advance_outbound(link, request)? == Turn::Held {
-                return Ok(());
+                return replied;
             }
             self.peers[id].requests.pop_front();
             self.refresh(id);
         }
+    }
+
+    fn send_replies<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), Busy> {
+        while let Some(reply) = self.peers[id].replies.pop_front() {
+            if let Err(reply) = self.send_reply(link, id, reply) {
+                self.peers[id].replies.push_front(reply);
+                return Err(Busy);
+            }
+        }
+        Ok(())
     }
 
     /// Gives the reply back if the link is busy.

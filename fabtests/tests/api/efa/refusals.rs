@@ -6,6 +6,7 @@ scenarios! { [efa_few_buffers]:
     a_stalled_peer_holds_up_no_other,
     a_sleeping_sender_still_resends,
     without_resource_management_a_refusal_is_an_error,
+    refused_aborts_do_not_hold_up_queued_sends,
 }
 scenarios!([efa, efa_relayed]: a_failed_queue_pair_ends_every_operation_once);
 
@@ -81,6 +82,22 @@ fn without_resource_management_a_refusal_is_an_error() {
     linger();
     a.tsend(out, 1, 9);
     assert_eq!(a.send_outcome().map_err(|failure| failure.err).err(), Some(FI_ENORX));
+}
+
+/// Each failed message leaves an abort for the peer, which is refused as well.
+fn refused_aborts_do_not_hold_up_queued_sends() {
+    let unmanaged = hints(0).with(|hints| hints.domain_mut().resource_mgmt = FI_RM_DISABLED);
+    let (a, b) = pair_with(&unmanaged, Setup::default());
+    a.deliver(OTHER, &b, 8);
+    linger();
+    b.paused.set(true);
+    // These take several packets, so they go through the peer's queue of requests.
+    let out = outbox(1, 20_000);
+    let refused = (0..20).filter(|&context| {
+        a.tsend(out, 1, context);
+        a.send_outcome().is_err()
+    });
+    assert!(refused.count() > 15);
 }
 
 fn a_failed_queue_pair_ends_every_operation_once() {
