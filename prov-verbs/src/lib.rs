@@ -5,6 +5,7 @@ pub mod discovery;
 mod msg;
 mod raw;
 mod rdm;
+mod recent;
 pub mod settings;
 
 use std::ffi::CStr;
@@ -26,7 +27,8 @@ impl Provider for Verbs {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Offer>> {
-        let rails = discovery::rails();
+        static RAILS: recent::Recent<Vec<discovery::Rail>> = recent::Recent::new();
+        let rails = RAILS.get(discovery::rails);
         let mut offers = rdm::offers(&rails, query);
         offers.extend(msg::offers(&rails, query));
         offers.extend(dgram::offers(&rails, query));

@@ -10,6 +10,7 @@ use shim::Query;
 
 use super::offers::format_of;
 use crate::discovery::Rail;
+use crate::recent::Recent;
 use crate::settings;
 
 pub struct Place<'a> {
@@ -126,15 +127,23 @@ impl<'a> Ports<'a> {
         Ok((rail, id.local_address().ok_or("the route has no source address")?))
     }
 
-    /// The most routable first. An InfiniBand port also has an address that needs no IPoIB.
-    fn local_addresses(&self) -> Vec<(&'a Rail, SocketAddress)> {
+    /// The host's IP addresses, the most routable first, each with the name of the port that serves it.
+    fn served_addresses(&self) -> Vec<(String, SocketAddress)> {
         let mut interfaces = cm::interface_addresses();
         interfaces.retain(|(name, address)| !is_loopback(address) && settings::admits(&settings::IFACE, name));
         interfaces.sort_by_key(|(_, address)| match address.ip() {
             Some(SocketAddr::V6(address)) => 1 + u8::from(address.ip().is_unicast_link_local()),
             _ => 0,
         });
-        let by_ip = interfaces.into_iter().filter_map(|(_, address)| Some((self.holding(&address).ok()?, address)));
+        interfaces.into_iter().filter_map(|(_, address)| Some((self.holding(&address).ok()?.name(), address))).collect()
+    }
+
+    /// An InfiniBand port also has an address that needs no IPoIB.
+    fn local_addresses(&self) -> Vec<(&'a Rail, SocketAddress)> {
+        static SERVED: Recent<Vec<(String, SocketAddress)>> = Recent::new();
+        let served = SERVED.get(|| self.served_addresses()).into_iter();
+        let by_ip =
+            served.filter_map(|(name, address)| Some((self.rails.iter().find(|rail| rail.name() == name)?, address)));
         let infiniband = self.rails.iter().filter(|rail| rail.port.link_layer() == LinkLayer::InfiniBand);
         let own = |rail: &Rail| SocketAddress::of_port(&rail.local.address, rail.port.number);
         by_ip.chain(infiniband.map(|rail| (rail, own(rail)))).collect()
