@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::{CompletionQueue, Error, Handle, ProtectionDomain, Result, inline, sys};
 
@@ -37,6 +37,21 @@ pub enum DataOrder {
     /// In order inside each aligned block of 128 bytes.
     Aligned128,
     WholeMessage,
+}
+
+/// libefa frees a queue pair's number before it clears that number's entry in its own table. A queue
+/// pair that another thread made in between would lose its entry, and with it every completion.
+fn lock_numbering() -> MutexGuard<'static, ()> {
+    static NUMBERING: Mutex<()> = Mutex::new(());
+    NUMBERING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// # Safety
+/// As `ibv_destroy_qp`.
+unsafe extern "C" fn destroy(queue_pair: *mut sys::ibv_qp) -> std::ffi::c_int {
+    let _numbering = lock_numbering();
+    // SAFETY: the caller's promise.
+    unsafe { sys::ibv_destroy_qp(queue_pair) }
 }
 
 impl QueuePair {
@@ -86,9 +101,10 @@ impl QueuePair {
         if spec.send_ops != 0 {
             attr.comp_mask |= sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         }
+        let _numbering = lock_numbering();
         Ok(Self {
             // SAFETY: the caller's promise.
-            raw: unsafe { Handle::new(call, create(&mut attr), sys::ibv_destroy_qp)? },
+            raw: unsafe { Handle::new(call, create(&mut attr), destroy)? },
             posting: crate::post::Posting::of(spec.pd.context()),
             cap: attr.cap,
             pd: Arc::clone(spec.pd),
