@@ -86,4 +86,10 @@ impl Gpu {
         // SAFETY: this is the type of softgpu's function, which takes a C string.
         unsafe { self.function::<unsafe extern "C" fn(*const c_char) -> u64>(c"softgpu_calls")(prefix.as_ptr()) }
     }
+
+    /// softgpu only: the next `count` copies in this process fail, this type's own among them. 0 ends that.
+    pub fn fail_copies(self, count: u64) {
+        // SAFETY: this is the type of softgpu's function.
+        unsafe { self.function::<extern "C" fn(u64)>(c"softgpu_fail_copies")(count) }
+    }
 }

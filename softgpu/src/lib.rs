@@ -11,6 +11,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::os::fd::{AsRawFd, IntoRawFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memory::allocations;
@@ -19,6 +20,7 @@ const INVALID_VALUE: c_int = 1;
 const OUT_OF_MEMORY: c_int = 2;
 const NOT_INITIALIZED: c_int = 3;
 const INVALID_CONTEXT: c_int = 201;
+const ILLEGAL_ADDRESS: c_int = 700;
 const NOT_SUPPORTED: c_int = 801;
 
 /// The one context.
@@ -46,6 +48,14 @@ pub unsafe extern "C" fn softgpu_calls(prefix: *const c_char) -> u64 {
     // SAFETY: the caller's promise.
     let prefix = unsafe { CStr::from_ptr(prefix) }.to_string_lossy();
     calls().iter().filter(|(name, _)| name.starts_with(&*prefix)).map(|(_, count)| count).sum()
+}
+
+static COPIES_TO_FAIL: AtomicU64 = AtomicU64::new(0);
+
+/// Makes the next `count` copies in this process fail, having moved nothing. 0 ends that.
+#[unsafe(no_mangle)]
+pub extern "C" fn softgpu_fail_copies(count: u64) {
+    COPIES_TO_FAIL.store(count, Relaxed);
 }
 
 fn require(condition: bool, error: c_int) -> Result<(), c_int> {
@@ -92,6 +102,7 @@ driver! {
             INVALID_VALUE => c"CUDA_ERROR_INVALID_VALUE",
             OUT_OF_MEMORY => c"CUDA_ERROR_OUT_OF_MEMORY",
             INVALID_CONTEXT => c"CUDA_ERROR_INVALID_CONTEXT",
+            ILLEGAL_ADDRESS => c"CUDA_ERROR_ILLEGAL_ADDRESS",
             NOT_SUPPORTED => c"CUDA_ERROR_NOT_SUPPORTED",
             _ => c"CUDA_ERROR_UNKNOWN",
         }
@@ -163,6 +174,7 @@ driver! {
 
     fn cuMemcpy(to: u64, from: u64, len: usize) {
         require_context()?;
+        require(COPIES_TO_FAIL.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err(), ILLEGAL_ADDRESS)?;
         let allocations = allocations();
         let (from, to) = allocations.reach(from, len).zip(allocations.reach(to, len)).ok_or(INVALID_VALUE)?;
         from.copy_to(to, len)
