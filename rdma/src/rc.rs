@@ -8,7 +8,7 @@ use crate::{Access, Path, QueuePair, Result, sys};
 /// About 67 ms for each try: 4.096 µs times 2 to this power.
 const ACK_TIMEOUT: u8 = 14;
 /// The most that every driver takes as finite. Soft-RoCE reads 7 as "for ever".
-pub(crate) const RETRIES: u8 = 6;
+const RETRIES: u8 = 6;
 /// A receiver with no buffer is only slow, so its senders wait without limit.
 pub(crate) const RNR_FOREVER: u8 = 7;
 

@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::library as cm;
 use super::{Channel, ReadDepths, SocketAddress};
-use crate::rc::{RETRIES, RNR_FOREVER};
+use crate::rc::RNR_FOREVER;
 use crate::{Error, Handle, QueuePair, Result, sys};
 
 const RESOLVE_TIMEOUT_MS: c_int = 2000;
+/// The most that there can be, since nothing mends such a connection once it has failed.
+const RETRIES: u8 = 7;
 
 /// Calls a function of librdmacm whose first argument is the id.
 macro_rules! call {
