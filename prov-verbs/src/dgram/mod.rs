@@ -36,7 +36,7 @@ pub fn offers(rails: &[Rail], query: &Query<'_>) -> Vec<Offer> {
 }
 
 fn offer(rail: &Rail, query: &Query<'_>) -> Option<Offer> {
-    let common = raw::offer(rail, ibv_qp_type::IBV_QPT_UD, 1)?;
+    let common = raw::offer(rail, ibv_qp_type::IBV_QPT_UD, 1, query.hints)?;
     let info = Info {
         endpoint_type: sys::FI_EP_DGRAM,
         domain_name: rail.name() + DOMAIN_SUFFIX,

@@ -38,7 +38,7 @@ pub fn offers(rails: &[Rail], query: &Query<'_>) -> Vec<Offer> {
 
 fn offer(place: &Place<'_>, hints: Option<&Info>) -> Option<Offer> {
     let Place { rail, source, destination } = place;
-    let (common, device) = (raw::offer(rail, ibv_qp_type::IBV_QPT_RC, 0)?, rail.context.attr());
+    let (common, device) = (raw::offer(rail, ibv_qp_type::IBV_QPT_RC, 0, hints)?, rail.context.attr());
     let longest = rail.port.attr.max_msg_sz.min(i32::MAX as u32) as usize;
     // A write with data uses up a receive, which matters only to those who ask for both.
     let writes_data = hints.is_none_or(|hints| hints.cq_data_size != 0 && hints.caps.contains(Flags::RMA));

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use engine::raw::Shape;
 use fabric_sys as sys;
-use rdma::sys::ibv_qp_type::Type as Kind;
+use rdma::sys::ibv_qp_type::{IBV_QPT_RC, Type as Kind};
 use rdma::{ProtectionDomain, QueuePair};
 use shim::{Flags, IOV_LIMIT, Info, Offer, Query, Setting, lock};
 
@@ -22,29 +22,35 @@ pub fn wanted(query: &Query<'_>, endpoint_type: sys::fi_ep_type) -> bool {
 
 /// What both types offer on `rail`, or `None` if it makes no queue pairs of that `kind`.
 /// `own_pieces` of each receive are the provider's.
-pub fn offer(rail: &Rail, kind: Kind, own_pieces: usize) -> Option<Offer> {
+pub fn offer(rail: &Rail, kind: Kind, own_pieces: usize, hints: Option<&Info>) -> Option<Offer> {
     let (base, device) = (rail.info(), rail.context.attr());
     // Both queues of an endpoint must fit on one completion queue.
     let deepest = (device.max_qp_wr.min(device.max_cqe / 2) as usize).clamp(1, u16::MAX.into());
+    // The same size opens a shared receive context, whose limit is one less on mlx5.
+    let may_share = kind == IBV_QPT_RC && device.max_srq > 0;
+    let max_rx_size = if may_share { deepest.min(device.max_srq_wr as usize) } else { deepest };
     let depth = |setting: &Setting<usize>| setting.get().unwrap_or(DEFAULT_DEPTH).clamp(1, deepest);
     let pieces = |setting: &Setting<usize>, own| {
         setting.get().unwrap_or(IOV_LIMIT).min(IOV_LIMIT).min((device.max_sge as usize).saturating_sub(own)).max(1)
     };
-    let info = Info {
+    let mut info = Info {
         control_progress: sys::FI_PROGRESS_AUTO,
         data_progress: sys::FI_PROGRESS_AUTO,
         mr_mode: base.mr_mode | sys::FI_MR_LOCAL,
         protocol_version: 1,
         shared_tx_limit: base.endpoint_count,
         tx_size: depth(&settings::TX_SIZE),
-        rx_size: depth(&settings::RX_SIZE),
+        rx_size: depth(&settings::RX_SIZE).min(max_rx_size),
         tx_iov_limit: pieces(&settings::TX_IOV_LIMIT, 0),
         rx_iov_limit: pieces(&settings::RX_IOV_LIMIT, own_pieces),
         inject_size: inline_limit(rail, kind)? as usize,
         tx_op_flags: Flags::INJECT | Flags::COMPLETION | Flags::INJECT_COMPLETE | Flags::TRANSMIT_COMPLETE,
         ..base
     };
-    Some(Offer { info, max_tx_size: deepest, max_rx_size: deepest, ..Offer::default() })
+    let wanted = hints.map_or(0, |hints| hints.tx_size).clamp(info.tx_size, deepest);
+    let max_tx_size = send_depth(rail, kind, Shape { send_depth: wanted as u16, ..shape(&info) })?.into();
+    info.tx_size = info.tx_size.min(max_tx_size);
+    Some(Offer { info, max_tx_size, max_rx_size, ..Offer::default() })
 }
 
 /// The shape for messages that `info` asks for. The shim has held it to the offer.
@@ -67,14 +73,30 @@ fn inline_limit(rail: &Rail, kind: Kind) -> Option<u32> {
     if let Some(&limit) = limits.get(&key) {
         return Some(limit);
     }
-    let pd = ProtectionDomain::new(&rail.context).map_err(prov_common::logged).ok()?;
-    let (completions, _) = Completions::new(&rail.context, 2, false).ok()?;
     let smallest = Shape { send_depth: 1, receive_depth: 1, send_pieces: 1, receive_pieces: 1, ..Shape::default() };
-    let granted = |&inline_message: &u32| {
-        QueuePair::new(completions.spec(&pd, kind, &Shape { inline_message, ..smallest })).is_ok()
-    };
     let limit =
-        std::iter::successors(Some(settings::inline_size()), |&size| (size > 0).then_some(size / 2)).find(granted)?;
+        first_granted(rail, kind, settings::inline_size(), |inline_message| Shape { inline_message, ..smallest })?;
     limits.insert(key, limit);
     Some(limit)
+}
+
+/// As much of `shape`'s send queue as the device grants. mlx5 limits a queue's bytes, so that it reaches
+/// its stated depth only with entries that hold next to nothing inline.
+fn send_depth(rail: &Rail, kind: Kind, shape: Shape) -> Option<u16> {
+    static DEEPEST_GRANTED: Mutex<BTreeMap<(String, Kind), u16>> = Mutex::new(BTreeMap::new());
+    let mut depths = lock(&DEEPEST_GRANTED);
+    let granted = depths.entry((rail.name(), kind)).or_insert(DEFAULT_DEPTH as u16);
+    if shape.send_depth > *granted {
+        let with_depth = |depth| Shape { send_depth: depth as u16, receive_depth: 1, ..shape };
+        *granted = (first_granted(rail, kind, shape.send_depth.into(), with_depth)? as u16).max(*granted);
+    }
+    Some(shape.send_depth.min(*granted))
+}
+
+/// Halves `size` until the device makes a queue pair of its `shape`.
+fn first_granted(rail: &Rail, kind: Kind, size: u32, shape: impl Fn(u32) -> Shape) -> Option<u32> {
+    let pd = ProtectionDomain::new(&rail.context).map_err(prov_common::logged).ok()?;
+    let (completions, _) = Completions::new(&rail.context, 2, false).ok()?;
+    let is_granted = |&size: &u32| QueuePair::new(completions.spec(&pd, kind, &shape(size))).is_ok();
+    std::iter::successors(Some(size), |&size| (size > 0).then_some(size / 2)).find(is_granted)
 }
