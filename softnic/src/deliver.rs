@@ -16,6 +16,9 @@ use crate::report;
 use crate::tables::{State, Transport, qp_slot};
 use crate::work::{Completion, Operation, Piece, Receive, Sender, Span, Spans, Status};
 
+/// mlx5 puts so short a message in the completion, and `ibv_poll_cq` copies it to the receive's address.
+const LONGEST_IN_COMPLETION: u64 = 64;
+
 /// Why a request was not delivered.
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -203,6 +206,16 @@ impl Target<'_> {
             self.complete(Some(&receive), status, 0);
             if status == Status::BAD_LENGTH { Status::RECEIVE_TOO_SHORT } else { Status::PEER_ABORTED }
         })?;
+        let is_for_cpu = |(piece, span): (&Piece, &Span)| piece.address == span.address;
+        if self.packet.transport == Transport::Rc
+            && (1..=LONGEST_IN_COMPLETION).contains(&length)
+            && !receive.pieces.iter().zip(&buffers).all(is_for_cpu)
+        {
+            report::violation(format_args!(
+                "{length} bytes for a receive that the CPU cannot fill, on QP {}",
+                self.packet.to_qp
+            ));
+        }
         self.copy(Direction::ToPeer, &data, &buffers)?;
         self.complete(Some(&receive), Status::OK, length);
         Ok(())

@@ -38,7 +38,7 @@ pub struct Card {
 }
 
 impl Card {
-    fn new(rail: Rail) -> Result<Self> {
+    pub fn new(rail: Rail) -> Result<Self> {
         Ok(Self {
             registrar: Registrar::new(&rail.context, prov_common::cache_limits())?,
             gid_index: rail.local.gid_index.into(),

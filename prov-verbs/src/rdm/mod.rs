@@ -20,7 +20,9 @@ use shim::{EndpointHandle, Error, Info, MemoryRequest, Query, Result};
 
 use crate::{discovery, settings};
 use address::{ADDRESS_LEN, EndpointAddress, Name};
+pub use cards::Card;
 use cards::Cards;
+pub use courier::open as open_courier;
 pub use offers::offers;
 use rc::Steward;
 use transport::RcTransport;
@@ -105,7 +107,7 @@ impl Adapter for RdmAdapter {
     }
 
     fn open_courier(&self) -> Result<Box<dyn engine::Courier>> {
-        courier::open(&self.site.cards[0], &self.path)
+        courier::Failover::open(&self.site.cards, self.path)
     }
 
     fn open_endpoint(&self, domain: &Arc<DomainState>, info: &Info) -> Result<EndpointHandle> {
