@@ -213,6 +213,9 @@ impl Context {
 
     /// Returns once the bytes are in place, which `cuMemcpy` alone does not promise.
     ///
+    /// It is on the legacy stream, as libfabric's own copies are, and so waits for the kernels there. A
+    /// stream of our own would not, and a program that sends right after a launch would send stale bytes.
+    ///
     /// # Safety
     /// `len` bytes are readable at `from` and writable at `to`, in host or GPU memory.
     pub unsafe fn copy(&self, from: u64, to: u64, len: usize) -> Outcome {

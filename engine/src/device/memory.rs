@@ -26,12 +26,20 @@ pub struct Devices {
     caps: Flags,
     /// Some endpoint wants only the card to move GPU data. Regions serve all, so this holds for all.
     card_only: AtomicBool,
+    /// Some endpoint has forbidden calls to the GPU's driver, which also makes the domain `card_only`.
+    calls_forbidden: AtomicBool,
     courier: Mutex<Option<Box<dyn Courier>>>,
 }
 
 impl Devices {
     pub fn new(info: &Info) -> Self {
-        Self { caps: info.caps, card_only: AtomicBool::new(false), courier: Mutex::default() }
+        Self { caps: info.caps, card_only: false.into(), calls_forbidden: false.into(), courier: Mutex::default() }
+    }
+
+    /// From here on, nothing is asked of the GPU's driver that might wait for a kernel.
+    pub fn forbid_calls(&self) {
+        self.card_only.store(true, Relaxed);
+        self.calls_forbidden.store(true, Relaxed);
     }
 
     /// Whether an endpoint with `caps` may be the target of RMA to memory that its card cannot reach.
@@ -100,7 +108,7 @@ impl DomainState {
             // Nothing else has checked that this is GPU memory.
             memory.context(request.memory).map_err(|_| Error::INVALID)?;
         }
-        if !card_only {
+        if !self.devices.calls_forbidden.load(Relaxed) {
             cuda.make_copies_synchronous(request.memory.address());
         }
         Ok((pin, memory))

@@ -50,7 +50,11 @@ impl DeviceOptions {
             (sys::FI_OPT_CUDA_API_PERMITTED | sys::FI_OPT_FI_HMEM_P2P, ..) => return Some(Err(Error::INVALID)),
             _ => return None,
         }
-        Some(self.check(&wanted, enabled).map(|()| *self = wanted))
+        let outcome = self.check(&wanted, enabled).map(|()| *self = wanted);
+        if !self.calls_permitted {
+            self.domain.devices.forbid_calls();
+        }
+        Some(outcome)
     }
 
     fn check(&self, wanted: &Self, enabled: bool) -> Result<()> {

@@ -140,7 +140,11 @@ impl<D: Driver> shim::Endpoint for RawEndpoint<D> {
     }
 
     fn set_option(&self, name: i32, value: &[u8]) -> Result<()> {
-        self.driver.set_option(name, value, self.seat.get().is_some())
+        self.driver.set_option(name, value, self.seat.get().is_some())?;
+        if name == fabric_sys::FI_OPT_CUDA_API_PERMITTED && value.first() == Some(&0) {
+            self.domain.devices.forbid_calls();
+        }
+        Ok(())
     }
 
     fn bind_events(&self, events: EventSink) -> Result<()> {

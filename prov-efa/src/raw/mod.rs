@@ -106,7 +106,7 @@ impl raw::Driver for Driver {
             return Ok(());
         }
         match name {
-            // Only the card ever touches the data, so there is nothing to permit.
+            // Only the card ever touches the data, so either answer can be kept.
             sys::FI_OPT_CUDA_API_PERMITTED | sys::FI_OPT_SHARED_MEMORY_PERMITTED => switch(value).map(drop),
             sys::FI_OPT_FI_HMEM_P2P => match c_int::from_ne_bytes(value.try_into().map_err(|_| Error::INVALID)?) {
                 choice if choice == sys::FI_HMEM_P2P_DISABLED as c_int => Err(Error::NOT_SUPPORTED),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use crate::harness::*;
 
-const EVERYTHING: &str = "gpudirect,peer-memory,dma-buf,ipc";
+pub const EVERYTHING: &str = "gpudirect,peer-memory,dma-buf,ipc";
 
 fn library(features: &str) -> std::path::PathBuf {
     // SAFETY: scenarios call this first, before any thread is started.
@@ -14,7 +14,7 @@ fn library(features: &str) -> std::path::PathBuf {
     build_directory().join("libsoftgpu.so")
 }
 
-fn gpu(features: &str) -> Gpu {
+pub fn gpu(features: &str) -> Gpu {
     Gpu::open(&library(features))
 }
 
@@ -122,7 +122,9 @@ scenarios!([srd, srd_no_rdma, card_and_host, local, rc]: by_peer_memory, staged)
 scenarios!([srd, rc]: by_dma_buf, the_card_moves_long_messages_unless_that_is_disabled, a_false_claim_to_admit_cards);
 scenarios!([srd, srd_no_rdma, card_and_host, rc]: no_call_to_the_driver_once_forbidden);
 scenarios!([srd, local]: a_host_only_run_makes_no_context, options_that_cannot_be_kept_are_refused);
-scenarios!([srd]: no_driver_means_no_offer);
+scenarios!([srd, rc]: registration_makes_copies_synchronous_unless_calls_are_forbidden);
+scenarios!([srd]: no_driver_means_no_offer, efa_direct_remembers_that_calls_are_forbidden);
+scenarios!([rc_backup]: the_cards_copies_outlive_a_port, the_cards_copies_outlive_a_device);
 scenarios!([local, card_and_host]: processes_on_one_host_use_ipc);
 
 fn by_peer_memory() {
@@ -149,12 +151,66 @@ fn the_card_moves_long_messages_unless_that_is_disabled() {
 
 fn no_call_to_the_driver_once_forbidden() {
     let gpu = gpu(EVERYTHING);
-    let (a, b) = gpu_pair(|node| node.ep.setopt(FI_OPT_CUDA_API_PERMITTED, false).unwrap());
+    let (a, b) = gpu_pair(forbid_calls);
     exercise(gpu, &a, &b, |transfer| {
         let before = gpu.calls(c"");
         transfer();
         assert_eq!(gpu.calls(c""), before);
     });
+}
+
+/// Whether registering GPU memory sets `SYNC_MEMOPS`, without which `cudaMemcpy` may return early.
+fn makes_copies_synchronous(gpu: Gpu, hints: &Info, configure: impl Fn(&Node)) -> bool {
+    let peer = peer_with(hints, Setup::default(), configure);
+    let before = gpu.calls(c"cuPointerSetAttribute");
+    try_register(&peer.domain, gpu.allocate(8), FI_SEND).unwrap();
+    gpu.calls(c"cuPointerSetAttribute") > before
+}
+
+fn forbid_calls(node: &Node) {
+    node.ep.setopt(FI_OPT_CUDA_API_PERMITTED, false).unwrap();
+}
+
+fn registration_makes_copies_synchronous_unless_calls_are_forbidden() {
+    let (gpu, hints) = (gpu(EVERYTHING), gpu_hints());
+    let require_card = |node: &Node| node.ep.setopt(FI_OPT_FI_HMEM_P2P, FI_HMEM_P2P_REQUIRED).unwrap();
+    assert!(makes_copies_synchronous(gpu, &hints, |_| ()));
+    assert!(makes_copies_synchronous(gpu, &hints, require_card));
+    assert!(!makes_copies_synchronous(gpu, &hints, forbid_calls));
+    assert!(!makes_copies_synchronous(gpu, &hints, |node| _ = (require_card(node), forbid_calls(node))));
+}
+
+fn efa_direct_remembers_that_calls_are_forbidden() {
+    let gpu = gpu(EVERYTHING);
+    let hints = Info::hints("efa", FI_EP_RDM, FI_MSG | FI_HMEM).with_fabric("efa-direct").with(|hints| {
+        hints.mode = FI_CONTEXT2;
+        hints.domain_mut().mr_mode |= FI_MR_LOCAL | FI_MR_HMEM;
+    });
+    assert!(makes_copies_synchronous(gpu, &hints, |node| node.ep.setopt(FI_OPT_CUDA_API_PERMITTED, true).unwrap()));
+    assert!(!makes_copies_synchronous(gpu, &hints, forbid_calls));
+}
+
+/// Short messages between GPU buffers, which the cards copy, before and after `fault` strikes the first card.
+fn the_cards_copies_outlive(fault: &str) {
+    let gpu = gpu(EVERYTHING);
+    let (a, b) = gpu_pair(forbid_calls);
+    let [source, sink] = [&a, &b].map(|peer| memory_with(gpu, true, peer, &[0; 1000]));
+    for round in 0..3 {
+        if round == 1 {
+            inject_fault(fault);
+        }
+        gpu.write(source.buf, &pattern(round, 1000));
+        _ = (b.trecv(sink.buf, 1, 1), a.tsend(source.buf, 1, 2), b.received(), a.sent());
+        assert!(gpu.read(sink.buf) == pattern(round, 1000));
+    }
+}
+
+fn the_cards_copies_outlive_a_port() {
+    the_cards_copies_outlive("port-down,device=0,at=1");
+}
+
+fn the_cards_copies_outlive_a_device() {
+    the_cards_copies_outlive("fatal,device=0,at=1");
 }
 
 /// The GPU would let a card in, but the kernel has no way to do it.
