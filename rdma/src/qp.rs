@@ -1,10 +1,9 @@
 //! Queue pairs: making them, changing their state, and asking how they place data.
 
-use std::any::Any;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use crate::{CompletionQueue, Error, Handle, ProtectionDomain, Result, inline, sys};
+use crate::{CompletionQueue, Error, Handle, ProtectionDomain, Result, SharedReceiveQueue, inline, mlx5, sys};
 
 /// `IBV_QUERY_QP_DATA_IN_ORDER_DEVICE_ONLY`, from rdma-core 60.
 const QUERY_DEVICE_ONLY: u32 = 1 << 1;
@@ -27,7 +26,15 @@ pub struct QueuePair {
     cap: sys::ibv_qp_cap,
     pd: Arc<ProtectionDomain>,
     _queues: [Arc<CompletionQueue>; 2],
-    _shared_receives: Option<Arc<dyn Any + Send + Sync>>,
+    _shared_receives: Option<Arc<SharedReceiveQueue>>,
+}
+
+/// The memory that a queue pair's receives may name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReceiveInto {
+    Host,
+    /// Also memory that the CPU cannot touch.
+    Anywhere,
 }
 
 /// How a card places the bytes of one incoming operation.
@@ -57,27 +64,27 @@ unsafe extern "C" fn destroy(queue_pair: *mut sys::ibv_qp) -> std::ffi::c_int {
 impl QueuePair {
     /// A queue pair in the reset state. Only signalled requests give a completion.
     pub fn new(spec: QueuePairSpec<'_>) -> Result<Self> {
-        // SAFETY: a null shared queue needs no owner.
-        unsafe { Self::with_shared_receives(spec, ptr::null_mut(), None) }
+        Self::receiving(spec, None, ReceiveInto::Host)
     }
 
-    /// As [`new`](Self::new), taking receives from `srq`.
-    ///
-    /// # Safety
-    /// `srq` is null, or lives as long as `owner`.
-    pub unsafe fn with_shared_receives(
+    /// As [`new`](Self::new), taking its receives from `shared` if there is one.
+    pub fn receiving(
         spec: QueuePairSpec<'_>,
-        srq: *mut sys::ibv_srq,
-        owner: Option<Arc<dyn Any + Send + Sync>>,
+        shared: Option<&Arc<SharedReceiveQueue>>,
+        into: ReceiveInto,
     ) -> Result<Self> {
+        let context = spec.pd.context();
         let create = |attr: &mut sys::ibv_qp_init_attr_ex| {
-            attr.srq = srq;
+            attr.srq = shared.map_or(ptr::null_mut(), |shared| shared.as_ptr());
             // SAFETY: every object that `attr` names is live.
-            unsafe { inline::oxfab_create_qp_ex(spec.pd.context().as_ptr(), attr) }
+            unsafe {
+                let special = (into == ReceiveInto::Anywhere).then(|| mlx5::create_without_scatter(context, attr));
+                special.flatten().unwrap_or_else(|| inline::oxfab_create_qp_ex(context.as_ptr(), attr))
+            }
         };
         // SAFETY: `create` returns a new queue pair.
         let mut qp = unsafe { Self::create("ibv_create_qp", spec, create)? };
-        qp._shared_receives = owner;
+        qp._shared_receives = shared.cloned();
         Ok(qp)
     }
 

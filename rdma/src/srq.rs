@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use crate::{Error, Handle, ProtectionDomain, QueuePair, QueuePairSpec, Result, receive_request, sys};
+use crate::{Error, Handle, ProtectionDomain, QueuePair, QueuePairSpec, ReceiveInto, Result, receive_request, sys};
 
 #[derive(Debug)]
 pub struct SharedReceiveQueue {
@@ -26,8 +26,11 @@ impl SharedReceiveQueue {
 
     /// A queue pair in the reset state that takes its receives from here.
     pub fn queue_pair(self: &Arc<Self>, spec: QueuePairSpec<'_>) -> Result<QueuePair> {
-        // SAFETY: the queue lives as long as this reference to it.
-        unsafe { QueuePair::with_shared_receives(spec, self.raw.as_ptr(), Some(self.clone())) }
+        QueuePair::receiving(spec, Some(self), ReceiveInto::Host)
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut sys::ibv_srq {
+        self.raw.as_ptr()
     }
 
     /// A full queue is `ENOMEM`.

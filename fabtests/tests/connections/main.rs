@@ -6,6 +6,7 @@
 mod cost;
 mod host;
 mod lifetime;
+mod mlx5;
 mod transfers;
 
 use std::env;
@@ -40,8 +41,19 @@ macro_rules! named {
 
 #[test]
 fn on_soft_roce() {
+    if env::var_os(IN_GUEST).is_none() {
+        mlx5::build_stand_in();
+    }
     if !is_in_guest("on_soft_roce") {
         return;
+    } else if mlx5::is_standing_in() {
+        return run(&named![
+            mlx5::only_gpu_domains_keep_messages_out_of_completions,
+            mlx5::every_depth_that_is_offered_is_granted,
+            mlx5::closing_waits_for_the_last_shared_receive,
+            mlx5::both_ends_retry_as_often_as_they_can,
+            mlx5::gpu_operands_need_no_call_once_that_is_forbidden,
+        ]);
     }
     let scenarios = named![
         lifetime::a_wildcard_listener_names_the_port_of_each_request,
@@ -57,8 +69,14 @@ fn on_soft_roce() {
         transfers::a_shared_context_serves_several_cqs,
         transfers::datagrams_need_no_prefix,
     ];
+    run(&scenarios);
+    let mut again = Command::new(env::current_exe().unwrap());
+    assert!(again.args(env::args_os().skip(1)).env("LD_PRELOAD", mlx5::STAND_IN).status().unwrap().success());
+}
+
+fn run(scenarios: &[(&str, fn())]) {
     let only = env::var("OXFAB_TEST_ONLY").unwrap_or_default();
-    let chosen = scenarios.into_iter().filter(|(name, _)| name.contains(&only));
+    let chosen = scenarios.iter().copied().filter(|(name, _)| name.contains(&only));
     let failed: Vec<_> =
         chosen.filter(|(_, run)| std::panic::catch_unwind(run).is_err()).map(|(name, _)| name).collect();
     assert_eq!(failed, [""; 0]);

@@ -14,14 +14,14 @@ use rdma::{QueuePair, SharedReceiveQueue};
 use shim::{Error, EventSink, FabricAddress, Fault, Handle, Info, Result};
 
 use super::connection::{Connection, Side};
-use super::domain::Card;
+use super::domain::Site;
 use super::switchboard::Switchboard;
 use super::{Listener, bound_id, offers, option, parse_address};
 use crate::raw::{self, Completions};
 use crate::settings;
 
 pub struct Connected {
-    card: Arc<Card>,
+    site: Arc<Site>,
     board: Arc<Switchboard>,
     connection: Arc<Connection>,
     shape: Shape,
@@ -32,8 +32,8 @@ pub struct Connected {
 }
 
 impl Connected {
-    pub fn new(card: &Arc<Card>, info: &Info) -> Result<Self> {
-        let (board, rail) = (Switchboard::get()?, &card.rail);
+    pub fn new(site: &Arc<Site>, info: &Info) -> Result<Self> {
+        let (board, rail) = (Switchboard::get()?, &site.card.rail);
         let source = info.source.as_deref().map(parse_address).transpose()?;
         let destination = info.destination.as_deref().map(parse_address).transpose()?;
         let connection = match &info.handle {
@@ -60,7 +60,7 @@ impl Connected {
         };
         let traffic_class = settings::traffic_class(info.traffic_class).unwrap_or(0);
         Ok(Self {
-            card: card.clone(),
+            site: site.clone(),
             board,
             connection,
             shape,
@@ -73,9 +73,9 @@ impl Connected {
 
     /// Lets it take receives before there is a connection. Connecting sets these attributes anew.
     fn initialise(&self, queue_pair: &QueuePair) -> rdma::Result<()> {
-        let (qp_state, port_num) = (sys::ibv_qp_state::IBV_QPS_INIT, self.card.rail.port.number);
+        let (qp_state, port_num) = (sys::ibv_qp_state::IBV_QPS_INIT, self.site.card.rail.port.number);
         let mut mask = Mask::IBV_QP_STATE | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
-        if !self.card.rail.is_iwarp() {
+        if !self.site.card.rail.is_iwarp() {
             mask |= Mask::IBV_QP_PKEY_INDEX;
         }
         queue_pair.modify(sys::ibv_qp_attr { qp_state, port_num, ..Default::default() }, mask)
@@ -96,31 +96,29 @@ impl Driver for Connected {
     }
 
     fn open_queue(&self, entries: usize, waitable: bool) -> Result<(Connections, usize)> {
-        Completions::new(&self.card.rail.context, entries, waitable).map(|(queue, size)| (Connections(queue), size))
+        Completions::new(&self.site.card.rail.context, entries, waitable)
+            .map(|(queue, size)| (Connections(queue), size))
     }
 
     fn open_pair(&self, queue: &mut Connections) -> Result<Pair> {
-        let mut spec = queue.0.spec(self.card.registrar.pd(), sys::ibv_qp_type::IBV_QPT_RC, &self.shape);
-        let queue_pair = match self.shared.get() {
-            Some(shared) => {
-                (spec.cap.max_recv_wr, spec.cap.max_recv_sge) = (0, 0);
-                shared.queue_pair(spec)
-            }
-            None => QueuePair::new(spec),
-        };
-        let queue_pair = Arc::new(queue_pair.map_err(logged)?);
+        let mut spec = queue.0.spec(self.site.card.registrar.pd(), sys::ibv_qp_type::IBV_QPT_RC, &self.shape);
+        let shared = self.shared.get();
+        if shared.is_some() {
+            (spec.cap.max_recv_wr, spec.cap.max_recv_sge) = (0, 0);
+        }
+        let queue_pair = Arc::new(QueuePair::receiving(spec, shared, self.site.receive_into).map_err(logged)?);
         self.initialise(&queue_pair).map_err(logged)?;
         self.connection.attach(Side {
             queue_pair: queue_pair.clone(),
-            shares_receives: self.shared.get().is_some(),
+            shares_receives: shared.is_some(),
             min_rnr_timer: settings::rnr_timer(),
             traffic_class: self.traffic_class,
         });
-        Ok(Pair { queue_pair, connection: self.connection.clone() })
+        Ok(Pair { queue_pair, connection: self.connection.clone(), sharing: shared.map(|_| self.site.clone()) })
     }
 
     fn pool(&self) -> Option<&Pool<Connections>> {
-        Some(&self.card.pool)
+        Some(&self.site.pool)
     }
 
     fn share_receives(&self, context: &dyn Any) -> Result<SharedSlots> {
@@ -138,7 +136,7 @@ impl Driver for Connected {
         option(name)
     }
 
-    /// Only the card moves this endpoint's data, so there is nothing to permit.
+    /// The card can move all of this endpoint's data, so either answer can be kept.
     fn set_option(&self, name: i32, _value: &[u8], _enabled: bool) -> Result<()> {
         match name {
             fabric_sys::FI_OPT_CUDA_API_PERMITTED if device::support() == Support::None => Err(Error::INVALID),
@@ -182,6 +180,8 @@ impl Driver for Connected {
 pub struct Pair {
     queue_pair: Arc<QueuePair>,
     connection: Arc<Connection>,
+    /// Its domain, if it takes shared receives.
+    sharing: Option<Arc<Site>>,
 }
 
 /// A completion queue that connections share.
@@ -220,6 +220,11 @@ impl Queue for Connections {
 
     fn stop(&mut self, pair: &mut Pair) {
         pair.connection.close();
+        if let Some(site) = &pair.sharing {
+            site.card.wait_for_last_receive(pair.queue_pair.number());
+            // Connections learn of faults from their completions and from rdma_cm.
+            site.card.take_events();
+        }
     }
 
     fn note_failure(pair: &Pair, _fault: &Fault) {
