@@ -15,6 +15,7 @@ scenarios!([srd, local, rc]:
     the_exported_getinfo_lists_this_provider_alone,
 );
 scenarios!([srd, rc]: nccl_send_receive, nixl, the_nic_is_copied_and_printed);
+scenarios!([srd]: nccl_rdma_and_gin);
 scenarios!([rc]: mercury_is_never_given_native_rdm);
 
 const BASIC: c_int = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -169,6 +170,43 @@ fn nccl_send_receive() {
     }
     node.ep.enable().unwrap();
     assert!(node.ep.name().unwrap().len() <= 56);
+}
+
+/// GIN opens a second endpoint in the RDMA protocol's domain.
+fn nccl_rdma_and_gin() {
+    crate::gpu::gpu(crate::gpu::EVERYTHING);
+    let rdma_hints = |major, minor, caps, mode| {
+        let (caps, mr_mode) = (caps | FI_MSG | FI_RMA | FI_HMEM | EVERYWHERE, BASIC | FI_MR_LOCAL | FI_MR_HMEM);
+        asking(0, caps, CONTEXTS | mode, mr_mode, FI_THREAD_COMPLETION).with(|hints| {
+            hints.api_version = FI_VERSION(major, minor).min(library_version().unwrap());
+            (hints.domain_mut().mr_key_size, hints.domain_mut().cq_data_size) = (2, 4);
+        })
+    };
+    for (major, minor) in [(1, 18), (1, 20), (2, 5)] {
+        let rdma = accepted(&rdma_hints(major, minor, 0, 0));
+        // The plug-in refuses `efa` on an older libfabric, and that stack's libefa has no RDMA write.
+        if library_version().unwrap() < FI_VERSION(1, 22) {
+            return assert_eq!(rdma.fabric_name(), "efa");
+        }
+        assert_eq!(rdma.fabric_name(), "efa-direct");
+
+        let (major, minor) = if major == 2 { (major, minor) } else { (1, 18) };
+        let hints = rdma_hints(major, minor, FI_SOURCE, FI_RX_CQ_DATA);
+        let mut hints = hints.with_fabric(&rdma.fabric_name()).with_domain(&rdma.domain_name());
+        // It names no provider, and throws unless there is exactly one entry.
+        let provider = std::mem::take(&mut hints.fabric_mut().prov_name);
+        let count = hints.all().unwrap().len();
+        hints.fabric_mut().prov_name = provider;
+        let gin = accepted(&hints);
+        assert_eq!((count, gin.mode & FI_RX_CQ_DATA), (1, FI_RX_CQ_DATA));
+
+        let node = open(&rdma);
+        let cq = node.domain.cq(FI_CQ_FORMAT_DATA, 12288, FI_WAIT_NONE).unwrap();
+        let (av, endpoint) = (node.domain.av().unwrap(), node.domain.endpoint(&gin).unwrap());
+        endpoint.bind(&cq, FI_SEND | FI_RECV).and_then(|()| endpoint.bind(&av, 0)).unwrap();
+        endpoint.setopt(FI_OPT_CUDA_API_PERMITTED, false).and_then(|()| endpoint.enable()).unwrap();
+        assert!(endpoint.name().unwrap().len() <= 56);
+    }
 }
 
 fn nixl() {
