@@ -9,6 +9,9 @@ use super::slot::Presets;
 use crate::entry::{null_pointer, refuse, refuse_flags};
 use crate::{Buffer, Error, Flags, IOV_LIMIT, Result};
 
+pub(super) type Fid = *mut sys::fid_ep;
+pub(super) type Pointer = *mut c_void;
+pub(super) type Descriptors = *mut Pointer;
 pub(super) type Pieces<T = Buffer> = ArrayVec<T, IOV_LIMIT>;
 
 /// Longer than any memory, yet short enough that sums of lengths can't overflow.
@@ -89,7 +92,7 @@ pub(super) fn byte_len(count: usize, size: usize) -> Result<usize> {
 pub(super) unsafe fn gather(
     pieces: &mut Pieces,
     vector: *const sys::iovec,
-    descriptors: *mut *mut c_void,
+    descriptors: Descriptors,
     count: usize,
     size: usize,
 ) -> Result<()> {
@@ -107,7 +110,7 @@ pub(super) unsafe fn gather(
 pub(super) unsafe fn gather_room(
     pieces: &mut Pieces,
     vector: *const sys::iovec,
-    descriptors: *mut *mut c_void,
+    descriptors: Descriptors,
     count: usize,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
@@ -122,7 +125,7 @@ pub(super) unsafe fn gather_room(
 unsafe fn gather_with(
     pieces: &mut Pieces,
     vector: *const sys::iovec,
-    descriptors: *mut *mut c_void,
+    descriptors: Descriptors,
     count: usize,
     convert: impl Fn(*const c_void, usize, *const c_void) -> Result<Buffer>,
 ) -> Result<()> {

@@ -1,195 +1,152 @@
 //! The `FI_ATOMIC` calls.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use fabric_sys as sys;
 use sys::{fi_datatype as Datatype, fi_op as Op};
 
-use super::arguments::{Pieces, byte_len, gather, short_array, total_len};
+use super::arguments::{Descriptors, Fid, Pieces, Pointer, buffer, byte_len, gather, short_array, total_len};
 use super::slot::Slot;
 use crate::entry::{entries, input, output, refuse};
-use crate::{Atomic, AtomicKind, Context, Endpoint, Error, FabricAddress, Flags, RemoteSpan, Result, datatype_size};
-
-type Fid = *mut sys::fid_ep;
-type Pointer = *mut c_void;
-type Descriptors = *mut Pointer;
+use crate::{Atomic, AtomicKind, Buffer, Context, Endpoint, Error, Flags, RemoteSpan, Result, datatype_size};
 
 pub(super) const fn table<E: Endpoint>() -> sys::fi_ops_atomic {
     sys::fi_ops_atomic {
         size: size_of::<sys::fi_ops_atomic>(),
-        write: Some(write::<E>),
-        writev: Some(writev::<E>),
-        writemsg: Some(writemsg::<E>),
+        write: Some(write::single::<E>),
+        writev: Some(write::vector::<E>),
+        writemsg: Some(write::message::<E>),
         inject: Some(inject::<E>),
-        readwrite: Some(fetch::<E>),
-        readwritev: Some(fetchv::<E>),
-        readwritemsg: Some(fetchmsg::<E>),
-        compwrite: Some(compare::<E>),
-        compwritev: Some(comparev::<E>),
-        compwritemsg: Some(comparemsg::<E>),
-        writevalid: Some(write_valid::<E>),
-        readwritevalid: Some(fetch_valid::<E>),
-        compwritevalid: Some(compare_valid::<E>),
+        readwrite: Some(fetch::single::<E>),
+        readwritev: Some(fetch::vector::<E>),
+        readwritemsg: Some(fetch::message::<E>),
+        compwrite: Some(compare::single::<E>),
+        compwritev: Some(compare::vector::<E>),
+        compwritemsg: Some(compare::message::<E>),
+        writevalid: Some(write::valid::<E>),
+        readwritevalid: Some(fetch::valid::<E>),
+        compwritevalid: Some(compare::valid::<E>),
     }
 }
 
-/// The operands, comparands or results of a call, in elements.
-#[derive(Clone, Copy)]
-enum Local {
-    Absent,
-    One(*const c_void, usize, Pointer),
-    Many(*const sys::fi_ioc, Descriptors, usize),
+/// A call without its memory, local or remote.
+#[inline(always)]
+fn bare<'a>(kind: AtomicKind, datatype: Datatype, op: Op, peer: u64, flags: Flags, context: Pointer) -> Atomic<'a> {
+    let context = Context(context as usize);
+    Atomic { kind, datatype, op, operands: &[], compare: &[], results: &[], peer, remote: &[], data: 0, flags, context }
 }
 
-impl Local {
-    /// # Safety
-    /// As for [`gather`].
-    #[inline(always)]
-    unsafe fn gather(self, pieces: &mut Pieces, size: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                Self::Absent => Ok(()),
-                Self::One(start, count, mut descriptor) => {
-                    gather(pieces, &sys::iovec { iov_base: start.cast_mut(), iov_len: count }, &mut descriptor, 1, size)
-                }
-                Self::Many(vector, descriptors, count) => gather(pieces, vector.cast(), descriptors, count, size),
-            }
-        }
-    }
+#[inline(always)]
+fn element_size(datatype: Datatype) -> Result<usize> {
+    datatype_size(datatype).ok_or_else(|| refuse(Error::NOT_SUPPORTED, "the datatype is unknown"))
 }
 
-enum Remote {
-    /// An address and a key, for as many elements as the local side has.
-    One(u64, u64),
-    Many(*const sys::fi_rma_ioc, usize),
+/// `FI_ATOMIC_READ` ignores its operands, which may then be anything.
+#[inline(always)]
+fn has_operands(op: Op) -> bool {
+    op != sys::FI_ATOMIC_READ
 }
 
-/// What the three kinds of call have in common.
-struct Call {
-    operands: Local,
-    peer: FabricAddress,
-    remote: Remote,
-    datatype: Datatype,
-    op: Op,
-    data: u64,
-    context: Pointer,
-}
-
-impl Call {
-    #[inline(always)]
-    fn new(operands: Local, peer: u64, address: u64, key: u64, datatype: Datatype, op: Op, context: Pointer) -> Self {
-        Self { operands, peer, remote: Remote::One(address, key), datatype, op, data: 0, context }
-    }
-
-    #[inline(always)]
-    fn from_message(msg: &sys::fi_msg_atomic) -> Self {
-        let &sys::fi_msg_atomic { addr: peer, datatype, op, context, data, .. } = msg;
-        let operands = Local::Many(msg.msg_iov, msg.desc, msg.iov_count);
-        Self { operands, peer, remote: Remote::Many(msg.rma_iov, msg.rma_iov_count), datatype, op, data, context }
-    }
+/// # Safety
+/// As for [`gather`].
+#[inline(always)]
+unsafe fn elements(
+    pieces: &mut Pieces,
+    vector: *const sys::fi_ioc,
+    descriptors: Descriptors,
+    count: usize,
+    size: usize,
+) -> Result<&[Buffer]> {
+    // SAFETY: the caller's promise.
+    unsafe { gather(pieces, vector.cast(), descriptors, count, size) }?;
+    Ok(pieces)
 }
 
 impl<E: Endpoint> Slot<E> {
-    /// # Safety
-    /// The pointers are as fi_atomic(3) requires.
+    /// For a call that gives only the start of its one remote piece.
     #[inline(always)]
-    unsafe fn post_atomic(&self, call: Call, comparands: Local, results: Local, flags: Flags) -> Result<isize> {
-        let Call { peer, datatype, op, data, .. } = call;
-        let size = datatype_size(datatype).ok_or_else(|| refuse(Error::NOT_SUPPORTED, "the datatype is unknown"))?;
-        let kind = match (comparands, results) {
-            (_, Local::Absent) => AtomicKind::Write,
-            (Local::Absent, _) => AtomicKind::Fetch,
-            _ => AtomicKind::Compare,
-        };
-        let (operands, compare, fetched) = (&mut Pieces::new(), &mut Pieces::new(), &mut Pieces::new());
-        let remote = &mut Pieces::<RemoteSpan>::new();
-        // SAFETY: the caller's promise.
-        unsafe {
-            if op != sys::FI_ATOMIC_READ {
-                call.operands.gather(operands, size)?;
-            }
-            comparands.gather(compare, size)?;
-            results.gather(fetched, size)?;
-            match call.remote {
-                Remote::One(address, key) => {
-                    let len = total_len(if op == sys::FI_ATOMIC_READ { fetched } else { operands });
-                    remote.push(RemoteSpan { address, len, key });
-                }
-                Remote::Many(vector, count) => {
-                    for piece in short_array(vector, count)? {
-                        remote.push(RemoteSpan {
-                            address: piece.addr,
-                            len: byte_len(piece.count, size)? as u64,
-                            key: piece.key,
-                        });
-                    }
-                }
-            }
-        }
-        let context = Context(call.context as usize);
-        let atomic =
-            Atomic { kind, datatype, op, operands, compare, results: fetched, peer, remote, data, flags, context };
-        self.endpoint.atomic(atomic).map(|()| 0)
-    }
-
-    /// # Safety
-    /// `count` is null or valid.
-    unsafe fn report_count(&self, kind: AtomicKind, datatype: Datatype, op: Op, count: *mut usize) -> Result<c_int> {
-        // SAFETY: the caller's promise.
-        let count = unsafe { output(count) }?;
-        datatype_size(datatype).ok_or(Error::NOT_SUPPORTED)?;
-        *count = self.endpoint.atomic_count(kind, datatype, op)?;
-        Ok(0)
+    fn post_atomic(&self, atomic: Atomic<'_>, address: u64, key: u64) -> Result<isize> {
+        let len = total_len(if has_operands(atomic.op) { atomic.operands } else { atomic.results });
+        self.endpoint.atomic(Atomic { remote: &[RemoteSpan { address, len, key }], ..atomic }).map(|()| 0)
     }
 }
 
+/// The kinds differ in the lists that follow the operands. Each `$list` is a field of [`Atomic`], and
+/// comes with its constness and with names for its descriptors and its length.
+macro_rules! kind {
+    ($module:ident: $kind:ident $(, $list:ident(*$access:tt, $descs:ident, $count:ident))*) => {
+        mod $module {
+            use super::*;
+
+            entries!(
+                pub(super) fn single<E>(
+                    fid: Fid, start: *const c_void, count: usize, desc: Pointer,
+                    $($list: *$access c_void, $descs: Pointer,)*
+                    peer: u64, address: u64, key: u64, datatype: Datatype, op: Op, context: Pointer,
+                ) -> isize {
+                    let (slot, len) = (Slot::<E>::of(fid), byte_len(count, element_size(datatype)?)?);
+                    let operands: &[_] = if has_operands(op) { &[buffer(start, len, desc)?] } else { &[] };
+                    $(let $list = &[buffer($list, len, $descs)?];)*
+                    let flags = slot.head.presets.default_transmit();
+                    let call = bare(AtomicKind::$kind, datatype, op, peer, flags, context);
+                    slot.post_atomic(Atomic { operands, $($list,)* ..call }, address, key)
+                }
+
+                pub(super) fn vector<E>(
+                    fid: Fid, iov: *const sys::fi_ioc, descs: Descriptors, count: usize,
+                    $($list: *$access sys::fi_ioc, $descs: Descriptors, $count: usize,)*
+                    peer: u64, address: u64, key: u64, datatype: Datatype, op: Op, context: Pointer,
+                ) -> isize {
+                    let (slot, size, pieces) = (Slot::<E>::of(fid), element_size(datatype)?, &mut Pieces::new());
+                    let operands = elements(pieces, iov, descs, if has_operands(op) { count } else { 0 }, size)?;
+                    $(
+                        let pieces = &mut Pieces::new();
+                        let $list = elements(pieces, $list, $descs, $count, size)?;
+                    )*
+                    let flags = slot.head.presets.default_transmit();
+                    let call = bare(AtomicKind::$kind, datatype, op, peer, flags, context);
+                    slot.post_atomic(Atomic { operands, $($list,)* ..call }, address, key)
+                }
+
+                pub(super) fn message<E>(
+                    fid: Fid, msg: *const sys::fi_msg_atomic,
+                    $($list: *$access sys::fi_ioc, $descs: Descriptors, $count: usize,)*
+                    flags: u64,
+                ) -> isize {
+                    let (slot, msg) = (Slot::<E>::of(fid), input(msg)?);
+                    let flags = slot.head.presets.given_access(flags)?;
+                    let (size, pieces) = (element_size(msg.datatype)?, &mut Pieces::new());
+                    let count = if has_operands(msg.op) { msg.iov_count } else { 0 };
+                    let operands = elements(pieces, msg.msg_iov, msg.desc, count, size)?;
+                    $(
+                        let pieces = &mut Pieces::new();
+                        let $list = elements(pieces, $list, $descs, $count, size)?;
+                    )*
+                    let remote = &mut Pieces::new();
+                    for &sys::fi_rma_ioc { addr, count, key } in short_array(msg.rma_iov, msg.rma_iov_count)? {
+                        remote.push(RemoteSpan { address: addr, len: byte_len(count, size)? as u64, key });
+                    }
+                    let call = bare(AtomicKind::$kind, msg.datatype, msg.op, msg.addr, flags, msg.context);
+                    slot.endpoint.atomic(Atomic { operands, $($list,)* remote, data: msg.data, ..call }).map(|()| 0)
+                }
+
+                pub(super) fn valid<E>(fid: Fid, datatype: Datatype, op: Op, count: *mut usize) -> c_int {
+                    let count = output(count)?;
+                    datatype_size(datatype).ok_or(Error::NOT_SUPPORTED)?;
+                    *count = Slot::<E>::of(fid).endpoint.atomic_count(AtomicKind::$kind, datatype, op)?;
+                    Ok(0)
+                }
+            );
+        }
+    };
+}
+
+kind!(write: Write);
+kind!(fetch: Fetch, results(*mut, result_descs, result_count));
+kind!(compare: Compare, compare(*const, compare_descs, compare_count), results(*mut, result_descs, result_count));
+
 entries!(
-    fn write<E>(
-        fid: Fid,
-        start: *const c_void,
-        count: usize,
-        desc: Pointer,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::One(start, count, desc), peer, address, key, datatype, op, context);
-        slot.post_atomic(call, Local::Absent, Local::Absent, slot.head.presets.default_transmit())
-    }
-
-    fn writev<E>(
-        fid: Fid,
-        iov: *const sys::fi_ioc,
-        desc: Descriptors,
-        count: usize,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::Many(iov, desc, count), peer, address, key, datatype, op, context);
-        slot.post_atomic(call, Local::Absent, Local::Absent, slot.head.presets.default_transmit())
-    }
-
-    fn writemsg<E>(fid: Fid, msg: *const sys::fi_msg_atomic, flags: u64) -> isize {
-        let slot = Slot::<E>::of(fid);
-        slot.post_atomic(
-            Call::from_message(input(msg)?),
-            Local::Absent,
-            Local::Absent,
-            slot.head.presets.given_access(flags)?,
-        )
-    }
-
     fn inject<E>(
         fid: Fid,
         start: *const c_void,
@@ -200,155 +157,9 @@ entries!(
         datatype: Datatype,
         op: Op,
     ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::One(start, count, null_mut()), peer, address, key, datatype, op, null_mut());
-        slot.post_atomic(call, Local::Absent, Local::Absent, slot.head.presets.injected_access())
-    }
-
-    fn fetch<E>(
-        fid: Fid,
-        start: *const c_void,
-        count: usize,
-        desc: Pointer,
-        result: Pointer,
-        result_desc: Pointer,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::One(start, count, desc), peer, address, key, datatype, op, context);
-        slot.post_atomic(
-            call,
-            Local::Absent,
-            Local::One(result, count, result_desc),
-            slot.head.presets.default_transmit(),
-        )
-    }
-
-    fn fetchv<E>(
-        fid: Fid,
-        iov: *const sys::fi_ioc,
-        desc: Descriptors,
-        count: usize,
-        results: *mut sys::fi_ioc,
-        result_desc: Descriptors,
-        result_count: usize,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::Many(iov, desc, count), peer, address, key, datatype, op, context);
-        slot.post_atomic(
-            call,
-            Local::Absent,
-            Local::Many(results, result_desc, result_count),
-            slot.head.presets.default_transmit(),
-        )
-    }
-
-    fn fetchmsg<E>(
-        fid: Fid,
-        msg: *const sys::fi_msg_atomic,
-        results: *mut sys::fi_ioc,
-        result_desc: Descriptors,
-        result_count: usize,
-        flags: u64,
-    ) -> isize {
-        let (slot, results) = (Slot::<E>::of(fid), Local::Many(results, result_desc, result_count));
-        slot.post_atomic(
-            Call::from_message(input(msg)?),
-            Local::Absent,
-            results,
-            slot.head.presets.given_access(flags)?,
-        )
-    }
-
-    fn compare<E>(
-        fid: Fid,
-        start: *const c_void,
-        count: usize,
-        desc: Pointer,
-        comparand: *const c_void,
-        comparand_desc: Pointer,
-        result: Pointer,
-        result_desc: Pointer,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::One(start, count, desc), peer, address, key, datatype, op, context);
-        let (comparands, results) =
-            (Local::One(comparand, count, comparand_desc), Local::One(result, count, result_desc));
-        slot.post_atomic(call, comparands, results, slot.head.presets.default_transmit())
-    }
-
-    fn comparev<E>(
-        fid: Fid,
-        iov: *const sys::fi_ioc,
-        desc: Descriptors,
-        count: usize,
-        comparands: *const sys::fi_ioc,
-        comparand_desc: Descriptors,
-        comparand_count: usize,
-        results: *mut sys::fi_ioc,
-        result_desc: Descriptors,
-        result_count: usize,
-        peer: u64,
-        address: u64,
-        key: u64,
-        datatype: Datatype,
-        op: Op,
-        context: Pointer,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let call = Call::new(Local::Many(iov, desc, count), peer, address, key, datatype, op, context);
-        let comparands = Local::Many(comparands, comparand_desc, comparand_count);
-        slot.post_atomic(
-            call,
-            comparands,
-            Local::Many(results, result_desc, result_count),
-            slot.head.presets.default_transmit(),
-        )
-    }
-
-    fn comparemsg<E>(
-        fid: Fid,
-        msg: *const sys::fi_msg_atomic,
-        comparands: *const sys::fi_ioc,
-        comparand_desc: Descriptors,
-        comparand_count: usize,
-        results: *mut sys::fi_ioc,
-        result_desc: Descriptors,
-        result_count: usize,
-        flags: u64,
-    ) -> isize {
-        let slot = Slot::<E>::of(fid);
-        let comparands = Local::Many(comparands, comparand_desc, comparand_count);
-        let results = Local::Many(results, result_desc, result_count);
-        slot.post_atomic(Call::from_message(input(msg)?), comparands, results, slot.head.presets.given_access(flags)?)
-    }
-
-    fn write_valid<E>(fid: Fid, datatype: Datatype, op: Op, count: *mut usize) -> c_int {
-        Slot::<E>::of(fid).report_count(AtomicKind::Write, datatype, op, count)
-    }
-
-    fn fetch_valid<E>(fid: Fid, datatype: Datatype, op: Op, count: *mut usize) -> c_int {
-        Slot::<E>::of(fid).report_count(AtomicKind::Fetch, datatype, op, count)
-    }
-
-    fn compare_valid<E>(fid: Fid, datatype: Datatype, op: Op, count: *mut usize) -> c_int {
-        Slot::<E>::of(fid).report_count(AtomicKind::Compare, datatype, op, count)
+        let (slot, len) = (Slot::<E>::of(fid), byte_len(count, element_size(datatype)?)?);
+        let operands: &[_] = if has_operands(op) { &[buffer(start, len, null())?] } else { &[] };
+        let call = bare(AtomicKind::Write, datatype, op, peer, slot.head.presets.injected_access(), null_mut());
+        slot.post_atomic(Atomic { operands, ..call }, address, key)
     }
 );

@@ -5,14 +5,10 @@ use std::ptr::null_mut;
 
 use fabric_sys as sys;
 
-use super::arguments::{Pieces, buffer, gather, short_array, total_len};
+use super::arguments::{Descriptors, Fid, Pieces, Pointer, buffer, gather, short_array, total_len};
 use super::slot::Slot;
 use crate::entry::{entries, input};
 use crate::{Buffer, Context, Endpoint, FabricAddress, Flags, RemoteSpan, Result, Rma};
-
-type Fid = *mut sys::fid_ep;
-type Pointer = *mut c_void;
-type Descriptors = *mut Pointer;
 
 /// These mean nothing for a read.
 const WRITE_ONLY: Flags = Flags::INJECT.union(Flags::REMOTE_CQ_DATA);
