@@ -4,6 +4,7 @@ mod api;
 mod entry;
 mod events;
 mod fid;
+mod getinfo;
 mod info;
 mod logger;
 #[doc(hidden)]
@@ -18,7 +19,6 @@ pub use events::EventSink;
 #[doc(hidden)]
 pub use fabric_sys as sys;
 pub use fid::{EndpointHandle, completion_queue, endpoint, memory_region};
-pub use info::negotiate;
 pub use settings::{AnySetting, Setting, SettingValue};
 
 /// A panic that the barrier caught must not make the object unusable.

@@ -1,13 +1,12 @@
-//! The buffers and flags of a transfer call.
+//! The buffers of a transfer call.
 
 use std::ffi::c_void;
 
 use arrayvec::ArrayVec;
 use fabric_sys as sys;
 
-use super::slot::Presets;
-use crate::entry::{null_pointer, refuse, refuse_flags};
-use crate::{Buffer, Error, Flags, IOV_LIMIT, Result};
+use crate::entry::{null_pointer, refuse};
+use crate::{Buffer, Error, IOV_LIMIT, Result};
 
 pub(super) type Fid = *mut sys::fid_ep;
 pub(super) type Pointer = *mut c_void;
@@ -17,13 +16,9 @@ pub(super) type Pieces<T = Buffer> = ArrayVec<T, IOV_LIMIT>;
 /// Longer than any memory, yet short enough that sums of lengths can't overflow.
 const LONGEST_PIECE: usize = 1 << 57;
 
-/// Flags whose promise no endpoint keeps. Unknown ones are dropped instead, as upstream drops them:
-/// layered providers and applications pass private and completion bits down.
-const UNSUPPORTED: u64 = sys::FI_TRIGGER | sys::FI_MULTICAST | sys::FI_COMMIT_COMPLETE;
-
 #[cold]
 #[inline(never)]
-pub(super) fn too_many_pieces() -> Error {
+fn too_many_pieces() -> Error {
     refuse(Error::INVALID, "the call has more pieces than iov_limit or rma_iov_limit allows")
 }
 
@@ -142,58 +137,4 @@ unsafe fn gather_with(
 #[inline(always)]
 pub(super) fn total_len(buffers: &[Buffer]) -> u64 {
     buffers.iter().map(|buffer| buffer.len() as u64).sum()
-}
-
-impl Presets {
-    /// For a send, write or atomic that takes no flags.
-    #[inline(always)]
-    pub fn default_transmit(&self) -> Flags {
-        self.transmit.get(Flags::TX_DEFAULTS)
-    }
-
-    /// A counter shows when an injected write or atomic completes, and MPICH flushes by it.
-    #[inline(always)]
-    pub fn injected_access(&self) -> Flags {
-        self.transmit.get(Flags::COMPLETION_LEVELS) | Flags::INJECT
-    }
-
-    #[inline(always)]
-    pub fn injected_message(&self) -> Flags {
-        self.inject.get(Flags::COMPLETION_LEVELS) | Flags::INJECT
-    }
-
-    #[inline(always)]
-    pub fn given_transmit(&self, flags: u64) -> Result<Flags> {
-        refuse_flags(flags, UNSUPPORTED)?;
-        let known = Flags::TX_DEFAULTS | Flags::REMOTE_CQ_DATA | Flags::MORE | Flags::FENCE;
-        Ok((Flags::from_bits_retain(flags) & known) | self.every_transmit.get(Flags::COMPLETION))
-    }
-
-    /// An RMA or atomic call that names no completion level gets the endpoint's.
-    #[inline(always)]
-    pub fn given_access(&self, flags: u64) -> Result<Flags> {
-        let flags = self.given_transmit(flags)?;
-        Ok(if flags.intersects(Flags::COMPLETION_LEVELS) {
-            flags
-        } else {
-            flags | self.transmit.get(Flags::COMPLETION_LEVELS)
-        })
-    }
-
-    #[inline(always)]
-    pub fn default_receive(&self, tagged: bool) -> Flags {
-        self.receive.get(if tagged { Flags::COMPLETION } else { Flags::RX_DEFAULTS })
-    }
-
-    #[inline(always)]
-    pub fn given_receive(&self, flags: u64, tagged: bool) -> Result<Flags> {
-        let probes = Flags::PEEK | Flags::CLAIM | Flags::DISCARD;
-        let (own, others) = if tagged { (probes, Flags::MULTI_RECV) } else { (Flags::MULTI_RECV, probes) };
-        refuse_flags(flags, UNSUPPORTED | others.bits())?;
-        let flags = Flags::from_bits_retain(flags) & (own | Flags::COMPLETION | Flags::MORE);
-        if flags & probes == Flags::DISCARD {
-            return Err(refuse(Error::BAD_FLAGS, "FI_DISCARD needs FI_PEEK or FI_CLAIM"));
-        }
-        Ok(flags | self.every_receive.get(Flags::COMPLETION))
-    }
 }

@@ -1,49 +1,18 @@
 //! `fid_cq`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use fabric_sys as sys;
 
 use super::domain::DomainState;
+use super::error_data::ErrorData;
 use super::{BASE, Class, Object, control_wait, is_waitable, require_waitable, table};
-use crate::entry::{copy_bytes, copy_text, entries, input, null_pointer, output, refuse, refuse_flags, timeout};
-use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, MAX_ERROR_DATA, Result, lock};
+use crate::entry::{copy_text, entries, input, null_pointer, output, refuse, refuse_flags, timeout};
+use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, MAX_ERROR_DATA, Result};
 
 /// The `prov_errno` that tells `fi_cq_strerror` that `err_data` is an address, not text.
 const UNKNOWN_SENDER: c_int = -sys::FI_EADDRNOTAVAIL;
-
-/// Holds `err_data` for a caller that brings no buffer. It never moves, so a pointer into it is safe
-/// to read even after another thread has read the next error.
-#[derive(Default)]
-pub(super) struct ErrorData(Mutex<Option<Box<[u8; MAX_ERROR_DATA + 1]>>>);
-
-impl ErrorData {
-    /// A terminator follows the copy.
-    pub fn lend(&self, bytes: &[u8]) -> (*mut c_void, usize) {
-        let mut guard = lock(&self.0);
-        let store = guard.get_or_insert_with(|| Box::new([0; _]));
-        let len = bytes.len().min(MAX_ERROR_DATA);
-        store[..len].copy_from_slice(&bytes[..len]);
-        store[len] = 0;
-        (store.as_mut_ptr().cast(), len)
-    }
-
-    /// `err_data` and `err_data_size` for a caller that came with `target` and `room` in them.
-    ///
-    /// # Safety
-    /// `target` is null or has `room` bytes.
-    pub unsafe fn deliver(&self, bytes: &[u8], target: *mut c_void, room: usize) -> (*mut c_void, usize) {
-        if !target.is_null() && room > 0 {
-            // SAFETY: the caller's promise.
-            (target, unsafe { copy_bytes(bytes, target, room) })
-        } else if bytes.is_empty() {
-            (std::ptr::null_mut(), 0)
-        } else {
-            self.lend(bytes)
-        }
-    }
-}
 
 pub(super) struct CqState {
     pub queue: Arc<dyn CompletionQueue>,

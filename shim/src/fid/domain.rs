@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex};
 use fabric_sys as sys;
 
 use super::eq::{BoundQueue, EqState};
-use super::fabric::{FabricState, Listing};
+use super::fabric::FabricState;
+use super::listing::Listing;
 use super::{BASE, Class, Object, av, cannot_bind, counter, cq, endpoint, memory, table};
 use crate::entry::{entries, not_implemented, output, refuse, refuse_flags, text};
 use crate::{AtomicKind, Domain, Error, Info, Offer, Result, datatype_size, info, lock, plugin};

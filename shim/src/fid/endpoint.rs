@@ -1,166 +1,15 @@
 //! `fid_ep`: everything but the transfers.
 
-use std::any::Any;
 use std::ffi::{c_int, c_void};
 
 use fabric_sys as sys;
 
-use super::av::AvState;
-use super::counter::CounterState;
-use super::cq::CqState;
-use super::domain::{DomainState, SharedTransmit};
-use super::eq::{BoundQueue, EqState, Subscription};
-use super::slot::{Head, Presets};
-use super::{BASE, Claim, Object, cannot_bind, handles};
+use super::control::Control;
+use super::domain::DomainState;
+use super::slot::Head;
+use super::{BASE, Object, handles};
 use crate::entry::{array, entries, input, not_implemented, output, refuse, refuse_flags, return_bytes};
-use crate::{Binding, ConnectionRequest, Context, Error, Flags, Handle, Info, Result, info, lock};
-
-/// What the control calls keep track of.
-#[derive(Default)]
-pub(super) struct Control {
-    tx_op_flags: Flags,
-    rx_op_flags: Flags,
-    /// `SEND` and `RECV`, for the directions whose completions are selective.
-    selective: Flags,
-    counts_sends: bool,
-    connected_type: bool,
-    enabled: bool,
-    /// The connection request that the endpoint was opened for, and that request's fid.
-    request: Option<(usize, ConnectionRequest)>,
-    events: Option<Subscription>,
-    domain_events: Option<BoundQueue>,
-    bound: Vec<Claim>,
-    domain: Claim,
-}
-
-impl Control {
-    fn new(domain: &Object<DomainState>, info: &Info) -> Result<Self> {
-        refuse_flags(info.tx_op_flags.bits(), !Flags::TX_DEFAULTS.bits())?;
-        refuse_flags(info.rx_op_flags.bits(), !Flags::RX_DEFAULTS.bits())?;
-        Ok(Self {
-            tx_op_flags: info.tx_op_flags,
-            rx_op_flags: info.rx_op_flags,
-            connected_type: info.endpoint_type == sys::FI_EP_MSG,
-            domain_events: lock(&domain.events).clone(),
-            domain: domain.claim.clone(),
-            ..Self::default()
-        })
-    }
-
-    pub fn update(&self, presets: &Presets) {
-        let every = |direction| if self.selective.contains(direction) { Flags::empty() } else { Flags::COMPLETION };
-        presets.every_transmit.set(every(Flags::SEND));
-        presets.every_receive.set(every(Flags::RECV));
-        presets.transmit.set(every(Flags::SEND) | self.tx_op_flags);
-        presets.receive.set(every(Flags::RECV) | self.rx_op_flags);
-        // Only a counter could show when an injected message completes.
-        presets.inject.set(if self.counts_sends { self.tx_op_flags } else { Flags::empty() });
-    }
-}
-
-impl Head {
-    fn bind_events(&self, control: &mut Control, queue: BoundQueue) -> Result<()> {
-        if control.events.is_some() {
-            return Err(refuse(Error::INVALID, "the endpoint already has an event queue"));
-        }
-        // SAFETY: this endpoint is open.
-        let subscription = unsafe { queue.subscribe(self.header()) };
-        self.endpoint().bind_events(subscription.sink.clone())?;
-        control.events = Some(subscription);
-        Ok(())
-    }
-
-    /// # Safety
-    /// `other` is null or open.
-    unsafe fn bind(&self, control: &mut Control, other: *mut sys::fid, flags: u64) -> Result<()> {
-        let events = Flags::from_bits_retain(flags);
-        let mut attach = |domain: &Claim, claim: &Claim, binding: Option<Binding<'_>>| {
-            control.domain.check_same_domain(domain)?;
-            binding.map(|binding| self.endpoint().bind(binding)).transpose()?;
-            control.bound.push(claim.clone());
-            Ok(())
-        };
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Some(av) = Object::<AvState>::recognise(other) {
-                attach(&av.parent, &av.claim, Some(Binding::AddressVector(&av.vector)))
-            } else if let Some(cq) = Object::<CqState>::recognise(other) {
-                let directions = events & (Flags::SEND | Flags::RECV);
-                refuse_flags(flags, !(directions.bits() | sys::FI_SELECTIVE_COMPLETION))?;
-                if directions.is_empty() {
-                    return Err(refuse(Error::BAD_FLAGS, "bind a CQ with FI_TRANSMIT, FI_RECV or both"));
-                }
-                attach(&cq.parent, &cq.claim, Some(Binding::CompletionQueue(&cq.queue, directions)))?;
-                control.selective.set(directions, flags & sys::FI_SELECTIVE_COMPLETION != 0);
-                Ok(())
-            } else if let Some(counter) = Object::<CounterState>::recognise(other) {
-                let local = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;
-                refuse_flags(flags, !(local | sys::FI_REMOTE_READ | sys::FI_REMOTE_WRITE))?;
-                attach(&counter.parent, &counter.claim, Some(Binding::Counter(&counter.counter, events)))?;
-                control.counts_sends |= events.contains(Flags::SEND);
-                Ok(())
-            } else if let Some(shared) = Object::<SharedTransmit>::recognise(other) {
-                attach(&shared.parent, &shared.claim, None)
-            } else if let Some(eq) = Object::<EqState>::recognise(other) {
-                self.bind_events(control, eq.bind())
-            } else if let Some(shared) = Head::recognise(other)
-                && (*other).fclass == sys::FI_CLASS_SRX_CTX
-                && other != self.header()
-            {
-                let domain = lock(&shared.control).domain.clone();
-                let context: &(dyn Any + Send + Sync) = shared.endpoint();
-                attach(&domain, &shared.claim, Some(Binding::SharedReceive(context)))
-            } else {
-                Err(cannot_bind())
-            }
-        }
-    }
-
-    fn enable(&self, control: &mut Control) -> Result<()> {
-        if control.enabled {
-            return Ok(());
-        }
-        if let Some(queue) = control.domain_events.take().filter(|_| control.events.is_none()) {
-            self.bind_events(control, queue)?;
-        }
-        self.endpoint().enable()?;
-        control.enabled = true;
-        Ok(())
-    }
-
-    /// `fi_connect` and `fi_accept` enable the endpoint, and report through its event queue.
-    fn prepare_to_connect(&self) -> Result<()> {
-        let mut control = lock(&self.control);
-        if !control.connected_type {
-            return Err(Error::NOT_IMPLEMENTED);
-        }
-        if control.events.is_none() && control.domain_events.is_none() {
-            return Err(refuse(Error::NO_EQ, "bind an event queue before fi_connect or fi_accept"));
-        }
-        self.enable(&mut control)
-    }
-
-    /// `FI_GETOPSFLAG` and `FI_SETOPSFLAG`. `flags` names the direction.
-    fn exchange_op_flags(&self, flags: &mut u64, set: bool) -> Result<()> {
-        let mut guard = lock(&self.control);
-        let control = &mut *guard;
-        let direction = *flags & (sys::FI_TRANSMIT | sys::FI_RECV);
-        let (current, possible) = match direction {
-            sys::FI_TRANSMIT => (&mut control.tx_op_flags, Flags::TX_DEFAULTS),
-            sys::FI_RECV => (&mut control.rx_op_flags, Flags::RX_DEFAULTS),
-            _ => return Err(refuse(Error::INVALID, "name either FI_TRANSMIT or FI_RECV")),
-        };
-        if set {
-            let wanted = Flags::from_bits_retain(*flags & !direction);
-            refuse_flags(wanted.bits(), !possible.bits())?;
-            *current = wanted;
-            control.update(&self.presets);
-        } else {
-            *flags = current.bits();
-        }
-        Ok(())
-    }
-}
+use crate::{Context, Error, Handle, Result, info, lock};
 
 pub(super) fn check_option_level(level: c_int) -> Result<()> {
     if level == sys::FI_OPT_ENDPOINT { Ok(()) } else { Err(Error::NO_SUCH_OPTION) }
@@ -271,7 +120,7 @@ entries!(
         refuse_flags(given.rx_op_flags.bits(), sys::FI_PEER)?;
         given.caps |= given.rx_caps;
         let info = domain.complete(given)?;
-        let control = Control { connected_type: false, domain_events: None, ..Control::new(domain, &info)? };
+        let control = Control::for_shared_receive(domain, &info)?;
         *opened = domain.domain.open_shared_receive(&info)?.publish(sys::FI_CLASS_SRX_CTX, control, context);
         Ok(0)
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use fabric_sys as sys;
 
-use super::cq::ErrorData;
+use super::error_data::ErrorData;
 use super::fabric::FabricState;
 use super::{BASE, Claim, Class, Object, control_wait, is_waitable, require_waitable, table};
 use crate::entry::{array, copy_bytes, copy_text, entries, input, null_pointer, output, refuse_flags, timeout};

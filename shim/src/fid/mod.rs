@@ -3,16 +3,20 @@
 mod arguments;
 mod atomic;
 mod av;
+mod control;
 mod counter;
 mod cq;
 mod domain;
 mod endpoint;
 mod eq;
+mod error_data;
 mod fabric;
 pub(crate) mod handles;
+mod listing;
 mod memory;
 mod message;
 mod passive;
+mod presets;
 mod rma;
 mod slot;
 
@@ -23,8 +27,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 pub use cq::completion_queue;
-pub(crate) use fabric::{open_fabric, restrict_to_open_objects};
+pub(crate) use fabric::open_fabric;
 use fabric_sys as sys;
+pub(crate) use listing::restrict_to_open_objects;
 pub use memory::memory_region;
 pub use slot::{EndpointHandle, endpoint};
 

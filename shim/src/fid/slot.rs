@@ -3,43 +3,16 @@
 use std::cell::UnsafeCell;
 use std::ffi::c_void;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use fabric_sys as sys;
 
-use super::endpoint::{self, Control};
+use super::control::Control;
+use super::endpoint::{CONNECTION_OPS, OPS, OPTION_OPS};
+use super::presets::Presets;
 use super::{Claim, atomic, message, rma, table};
 use crate::entry::not_implemented;
-use crate::{Endpoint, Error, Flags, Result};
-
-/// Flags that are worked out when they change, so that a transfer only loads them.
-#[derive(Default)]
-pub(super) struct Preset(AtomicU64);
-
-impl Preset {
-    /// Naming the `possible` flags lets the compiler drop the endpoint's tests for the others.
-    #[inline(always)]
-    pub fn get(&self, possible: Flags) -> Flags {
-        Flags::from_bits_retain(self.0.load(Relaxed)) & possible
-    }
-
-    pub fn set(&self, flags: Flags) {
-        self.0.store(flags.bits(), Relaxed);
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Presets {
-    /// For calls that take no flags.
-    pub transmit: Preset,
-    pub receive: Preset,
-    /// `COMPLETION`, unless it is selective, for calls that take flags.
-    pub every_transmit: Preset,
-    pub every_receive: Preset,
-    /// The completion level of an injected message.
-    pub inject: Preset,
-}
+use crate::{Endpoint, Error, Result};
 
 /// The part that is the same for every type of endpoint.
 #[repr(C)]
@@ -93,7 +66,7 @@ impl Head {
     /// `fid` is null or open for `'a`.
     pub unsafe fn recognise<'a>(fid: *mut sys::fid) -> Option<&'a Self> {
         // SAFETY: the caller's promise; only endpoints have this table.
-        unsafe { (!fid.is_null() && (*fid).ops == table(&endpoint::OPS)).then(|| Self::of(fid)) }
+        unsafe { (!fid.is_null() && (*fid).ops == table(&OPS)).then(|| Self::of(fid)) }
     }
 
     pub fn header(&self) -> *mut sys::fid {
@@ -126,8 +99,8 @@ impl EndpointHandle {
     pub fn new<E: Endpoint>(endpoint: E) -> Self {
         let fid = sys::fid_ep {
             fid: sys::fid::default(),
-            ops: table(&endpoint::OPTION_OPS),
-            cm: table(&endpoint::CONNECTION_OPS),
+            ops: table(&OPTION_OPS),
+            cm: table(&CONNECTION_OPS),
             msg: table(const { &message::untagged::table::<E>() }),
             tagged: table(const { &message::tagged::table::<E>() }),
             rma: table(const { &rma::table::<E>() }),
@@ -147,7 +120,7 @@ impl EndpointHandle {
     /// Hands the endpoint to the application, which owns it until it calls `fi_close`.
     pub(super) fn publish(self, class: usize, control: Control, context: *mut c_void) -> *mut sys::fid_ep {
         let mut slot = self.0;
-        slot.head.fid.get_mut().fid = sys::fid { fclass: class, context, ops: table(&endpoint::OPS) };
+        slot.head.fid.get_mut().fid = sys::fid { fclass: class, context, ops: table(&OPS) };
         control.update(&slot.head.presets);
         slot.head.control = Mutex::new(control);
         let whole = Box::into_raw(slot);

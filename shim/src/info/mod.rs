@@ -7,5 +7,4 @@ mod nic;
 mod tests;
 
 pub(crate) use convert::{OwnedInfo, read, read_rx};
-pub(crate) use negotiate::complete;
-pub use negotiate::negotiate;
+pub(crate) use negotiate::{complete, negotiate};

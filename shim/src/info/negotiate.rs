@@ -82,7 +82,7 @@ impl Offer {
 }
 
 /// The entry that `fi_getinfo` returns for `offer`, or the reason why it returns none.
-pub fn negotiate(offer: &Offer, hints: Option<&Info>, api_version: u32) -> Result<Info, String> {
+pub(crate) fn negotiate(offer: &Offer, hints: Option<&Info>, api_version: u32) -> Result<Info, String> {
     // No hints accept what the offer needs, and take up nothing optional.
     let lenient = Info { mode: offer.info.mode | sys::FI_LOCAL_MR, mr_mode: offer.info.mr_mode, ..Info::default() };
     let hints = hints.unwrap_or(&lenient);
