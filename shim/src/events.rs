@@ -126,7 +126,7 @@ impl EventSink {
 
     /// `FI_CONNREQ`. The application gets `info`, with `request` as its handle.
     pub fn connection_request(&self, info: Info, request: ConnectionRequest, data: &[u8]) {
-        let entry = OwnedInfo::new(&info).and_then(|mut entry| entry.name_provider().map(|()| entry));
+        let entry = OwnedInfo::new(&info).map(OwnedInfo::with_provider_name);
         let Ok(mut info) = entry else { return log::warn!("no memory for a connection request") };
         if let Some(subject) = *lock(&self.subject) {
             info.set_objects(null_mut(), null_mut(), handles::add_request(subject.fid, request));

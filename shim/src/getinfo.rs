@@ -51,10 +51,10 @@ impl Request {
             hints: hints.as_ref(),
         };
         let mut entries = Vec::new();
-        for offer in plugin.provider.offers(&query)? {
-            match negotiate(&offer, query.hints, self.api_version) {
-                Ok(info) => {
-                    let mut entry = OwnedInfo::new(&info)?;
+        for offer in &mut plugin.provider.offers(&query)? {
+            match negotiate(offer, query.hints, self.api_version) {
+                Ok(()) => {
+                    let mut entry = OwnedInfo::new(&offer.info)?;
                     entry.set_objects(fabric, domain, handle);
                     entries.push(entry);
                 }
@@ -122,11 +122,10 @@ pub unsafe fn list_alone(
         {
             return Err(Error::NO_DATA);
         }
-        let mut entries = match flags & sys::FI_PROV_ATTR_ONLY {
+        let entries = match flags & sys::FI_PROV_ATTR_ONLY {
             0 => Request { api_version, node, service, flags, hints }.answer(plugin)?,
             _ => vec![OwnedInfo::new(&Info::default())?],
         };
-        entries.iter_mut().try_for_each(OwnedInfo::name_provider)?;
-        hand_over(entries, list)
+        hand_over(entries.into_iter().map(OwnedInfo::with_provider_name).collect(), list)
     })
 }

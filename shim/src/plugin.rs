@@ -70,16 +70,19 @@ impl Plugin {
 }
 
 /// Outranks the built-in provider of the same name, and tells ours from it.
-pub(crate) fn version() -> u32 {
-    let number = |text: &str| text.parse().unwrap_or(0);
-    sys::FI_VERSION(1000 + number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")))
-}
+pub(crate) const VERSION: u32 = match (
+    u32::from_str_radix(env!("CARGO_PKG_VERSION_MAJOR"), 10),
+    u32::from_str_radix(env!("CARGO_PKG_VERSION_MINOR"), 10),
+) {
+    (Ok(major), Ok(minor)) => sys::FI_VERSION(1000 + major, minor),
+    _ => panic!("cargo's versions are numbers"),
+};
 
 pub(crate) fn load(provider: &'static dyn Provider) -> Result<&'static Plugin> {
     static ANNOUNCED: Once = Once::new();
     let library = sys::library().map_err(|_| Error::NO_DATA)?;
     let table = sys::fi_provider {
-        version: version(),
+        version: VERSION,
         // The core skips a provider that is older than the API asked for, and would then offer none
         // of this name. What a later release adds is refused like any other unknown bit.
         fi_version: (library.fi_version)(),

@@ -1,11 +1,13 @@
 //! Settings, read as people type them.
 
-use std::ffi::{CStr, CString, c_char};
+use std::borrow::Cow;
+use std::ffi::{CString, c_char};
 use std::marker::PhantomData;
 
 use fabric_sys as sys;
+use rustix::path::Arg;
 
-use crate::{Error, Result, plugin};
+use crate::{Error, Result, entry, plugin};
 
 /// A type that a setting can have.
 pub trait SettingValue: Sized {
@@ -108,10 +110,7 @@ impl<T: SettingValue> Setting<T> {
 
     /// For a setting whose default would be the wrong answer to a bad value.
     pub fn try_get(&self) -> Result<Option<T>> {
-        let text = self.text().unwrap_or_default();
-        if text.trim().is_empty() {
-            return Ok(None);
-        }
+        let Some(text) = self.text().filter(|text| !text.trim().is_empty()) else { return Ok(None) };
         let value = T::parse(text.trim()).ok_or(Error::INVALID);
         value.map(Some).inspect_err(|_| log::warn!("{} is {text:?}, but it must be {}", self.variable(), T::EXPECTED))
     }
@@ -121,12 +120,12 @@ impl<T: SettingValue> Setting<T> {
             return std::env::var_os(self.variable()).map(|text| text.to_string_lossy().into_owned());
         };
         // The core also consults libfabric.conf.
-        let name = CString::new(self.name).ok()?;
         let mut text: *const c_char = std::ptr::null();
         // SAFETY: every setting is defined as a string, so the core stores one pointer to a C string.
         unsafe {
-            (plugin.library.fi_param_get)(plugin.as_ptr(), name.as_ptr(), (&raw mut text).cast());
-            (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+            let (get, answer) = (plugin.library.fi_param_get, (&raw mut text).cast());
+            self.name.into_with_c_str(|name| Ok(get(plugin.as_ptr(), name.as_ptr(), answer))).ok()?;
+            entry::text(text).map(Cow::into_owned)
         }
     }
 }

@@ -102,7 +102,7 @@ entries!(
         let (fabric, opened) = (Object::<FabricState>::of(fid), output(opened)?);
         let (offer, info) = fabric.find_offer(&Info { handle: None, ..fabric.read_info(given)? })?;
         let domain = fabric.provider.open_domain(&info)?;
-        let version = plugin::version();
+        let version = plugin::VERSION;
         log::info!("oxfab {}.{} opened domain {}", sys::FI_MAJOR(version), sys::FI_MINOR(version), info.domain_name);
         let listed = info.clone();
         let state =

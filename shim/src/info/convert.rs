@@ -1,10 +1,11 @@
 //! `fi_info` to and from [`Info`].
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_void;
 use std::ptr::{NonNull, null, null_mut};
 
 use fabric_sys as sys;
 
+use super::heap::duplicate;
 use super::nic;
 use crate::entry::{array, input, text};
 use crate::fid::handles;
@@ -157,19 +158,6 @@ pub(crate) unsafe fn read(source: *const sys::fi_info, api_version: u32) -> Resu
     Ok(info)
 }
 
-/// A copy with a terminator, from the C allocator because the core calls `free`. Null if empty.
-pub(super) fn duplicate(bytes: &[u8]) -> Result<*mut c_char> {
-    if bytes.is_empty() {
-        return Ok(null_mut());
-    }
-    // SAFETY: the copy goes into a fresh block that is one byte longer.
-    unsafe {
-        let copy = NonNull::new(libc::calloc(bytes.len() + 1, 1)).ok_or(Error::NO_MEMORY)?;
-        std::ptr::copy_nonoverlapping(bytes.as_ptr(), copy.as_ptr().cast(), bytes.len());
-        Ok(copy.as_ptr().cast())
-    }
-}
-
 /// A list of `fi_info` that the running library allocated, at its own structure sizes.
 pub(crate) struct OwnedInfo {
     head: NonNull<sys::fi_info>,
@@ -200,28 +188,28 @@ impl OwnedInfo {
                 (*c.domain_attr).max_cntr_value = u64::MAX;
                 (*c.domain_attr).max_err_cntr_value = u64::MAX;
             }
-            (*c.domain_attr).name = duplicate(info.domain_name.as_bytes())?;
-            (*c.fabric_attr).name = duplicate(info.fabric_name.as_bytes())?;
+            (*c.domain_attr).name = duplicate(info.domain_name.as_bytes());
+            (*c.fabric_attr).name = duplicate(info.fabric_name.as_bytes());
             (*c.fabric_attr).api_version = info.api_version;
-            (*c.fabric_attr).prov_version = plugin::version();
+            (*c.fabric_attr).prov_version = plugin::VERSION;
             let (source, destination) = (info.source.as_deref(), info.destination.as_deref());
-            c.src_addr = duplicate(source.unwrap_or_default())?.cast();
+            c.src_addr = duplicate(source.unwrap_or_default()).cast();
             c.src_addrlen = source.map_or(0, <[u8]>::len);
-            c.dest_addr = duplicate(destination.unwrap_or_default())?.cast();
+            c.dest_addr = duplicate(destination.unwrap_or_default()).cast();
             c.dest_addrlen = destination.map_or(0, <[u8]>::len);
             if let Some(nic) = &info.nic {
-                c.nic = nic::create(nic)?;
+                c.nic = nic::create(nic);
             }
         }
         Ok(owned)
     }
 
     /// For an entry that reaches the application without passing through the core, which names it.
-    pub fn name_provider(&mut self) -> Result<()> {
-        let name = duplicate(self.plugin.provider.name().to_bytes())?;
+    pub fn with_provider_name(mut self) -> Self {
+        let name = duplicate(self.plugin.provider.name().to_bytes());
         // SAFETY: `new` made the fabric attributes.
         unsafe { (*self.head.as_mut().fabric_attr).prov_name = name };
-        Ok(())
+        self
     }
 
     pub fn set_objects(&mut self, fabric: *mut sys::fid_fabric, domain: *mut sys::fid_domain, handle: *mut sys::fid) {

@@ -1,6 +1,7 @@
 //! `fi_info`: its conversion to and from C, and the matching of hints against offers.
 
 mod convert;
+mod heap;
 mod negotiate;
 mod nic;
 #[cfg(test)]

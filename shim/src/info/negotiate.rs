@@ -81,8 +81,8 @@ impl Offer {
     }
 }
 
-/// The entry that `fi_getinfo` returns for `offer`, or the reason why it returns none.
-pub(crate) fn negotiate(offer: &Offer, hints: Option<&Info>, api_version: u32) -> Result<Info, String> {
+/// Narrows `offer.info` to the entry that `fi_getinfo` returns, or gives the reason why it returns none.
+pub(crate) fn negotiate(offer: &mut Offer, hints: Option<&Info>, api_version: u32) -> Verdict {
     // No hints accept what the offer needs, and take up nothing optional.
     let lenient = Info { mode: offer.info.mode | sys::FI_LOCAL_MR, mr_mode: offer.info.mr_mode, ..Info::default() };
     let hints = hints.unwrap_or(&lenient);
@@ -90,13 +90,12 @@ pub(crate) fn negotiate(offer: &Offer, hints: Option<&Info>, api_version: u32) -
     check_limits(offer, hints)?;
     check_promises(offer, hints)?;
 
-    let mut info = offer.info.clone();
-    info.api_version = api_version;
-    info.caps = choose_caps(offer, hints);
-    choose_modes(offer, hints, &mut info)?;
-    choose_mr_mode(offer, hints, &mut info)?;
-    adopt_choices(hints, &mut info);
-    Ok(info)
+    offer.info.api_version = api_version;
+    offer.info.caps = choose_caps(offer, hints);
+    choose_modes(offer, hints)?;
+    choose_mr_mode(offer, hints)?;
+    adopt_choices(hints, &mut offer.info);
+    Ok(())
 }
 
 /// Fills in what the application left out of the `fi_info` that it opens an object with.
@@ -239,16 +238,17 @@ fn choose_caps(offer: &Offer, hints: &Info) -> Flags {
     caps
 }
 
-fn choose_modes(offer: &Offer, hints: &Info, info: &mut Info) -> Verdict {
+fn choose_modes(offer: &mut Offer, hints: &Info) -> Verdict {
     let accepted = hints.mode & (or(hints.tx_mode, !0) | sys::FI_RX_CQ_DATA) & or(hints.rx_mode, !0);
     let missing = offer.info.mode & !accepted;
     require!(missing == 0, "it needs the mode bits {missing:#x}");
-    info.mode |= offer.optional_mode & accepted;
+    offer.info.mode |= offer.optional_mode & accepted;
     Ok(())
 }
 
-fn choose_mr_mode(offer: &Offer, hints: &Info, info: &mut Info) -> Verdict {
-    let mut needed = offer.info.mr_mode & !sys::FI_MR_HMEM;
+fn choose_mr_mode(offer: &mut Offer, hints: &Info) -> Verdict {
+    let info = &mut offer.info;
+    let mut needed = info.mr_mode & !sys::FI_MR_HMEM;
     if info.caps.contains(Flags::HMEM) {
         needed |= sys::FI_MR_HMEM;
     }

@@ -1,84 +1,73 @@
 //! `fid_nic`. The core closes and copies one through its table.
 
-use std::alloc::{GlobalAlloc, Layout, System, handle_alloc_error};
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt;
-use std::mem::ManuallyDrop;
-use std::ptr::NonNull;
 
 use fabric_sys as sys;
 
-use super::convert::duplicate;
+use super::heap::{allocate, duplicate};
 use crate::entry::{copy_text, entries, input, output, text};
 use crate::fid::BASE;
-use crate::{Error, Nic, PciAddress, Result};
+use crate::{Error, Nic, PciAddress};
 
-/// The parts of a `fid_nic`, with their strings.
+/// The attribute structures of a `fid_nic`.
 #[derive(Default)]
-struct NicFid {
+struct Parts {
     device: sys::fi_device_attr,
     bus: sys::fi_bus_attr,
     link: sys::fi_link_attr,
 }
 
-impl Drop for NicFid {
-    fn drop(&mut self) {
-        let sys::fi_device_attr { name, device_id, device_version, vendor_id, driver, firmware } = self.device;
-        let sys::fi_link_attr { address, network_type, .. } = self.link;
-        for string in [name, device_id, device_version, vendor_id, driver, firmware, address, network_type] {
-            // SAFETY: each is null or came from the C allocator.
-            unsafe { libc::free(string.cast()) };
+impl Parts {
+    /// The strings stay `c`'s.
+    ///
+    /// # Safety
+    /// Each pointer in `c` is null or valid.
+    unsafe fn of(c: &sys::fid_nic) -> Self {
+        // SAFETY: the caller's promise.
+        let (device, bus, link) = unsafe { (c.device_attr.as_ref(), c.bus_attr.as_ref(), c.link_attr.as_ref()) };
+        Self {
+            device: device.copied().unwrap_or_default(),
+            bus: bus.copied().unwrap_or_default(),
+            link: link.copied().unwrap_or_default(),
         }
     }
-}
 
-/// `ofi_rxm` copies a `fid_nic` part by part but keeps its table, so `close` also gets the core's
-/// copies. Each part is therefore a C allocation of its own, which is what `System` makes.
-fn allocate<T>(value: T) -> *mut T {
-    let layout = Layout::new::<T>();
-    // SAFETY: no part is empty, and the new memory has `T`'s layout.
-    unsafe {
-        let part = NonNull::new(System.alloc(layout)).unwrap_or_else(|| handle_alloc_error(layout)).cast();
-        part.write(value);
-        part.as_ptr()
+    fn strings(&mut self) -> [&mut *mut c_char; 8] {
+        let sys::fi_device_attr { name, device_id, device_version, vendor_id, driver, firmware } = &mut self.device;
+        let sys::fi_link_attr { address, network_type, .. } = &mut self.link;
+        [name, device_id, device_version, vendor_id, driver, firmware, address, network_type]
+    }
+
+    /// All three structures are always present, because MPICH reads them unchecked. Each is an allocation
+    /// of its own: `ofi_rxm` copies a `fid_nic` part by part but keeps its table, so `close` gets those too.
+    fn into_fid(self) -> *mut sys::fid_nic {
+        allocate(sys::fid_nic {
+            fid: sys::fid { fclass: sys::FI_CLASS_NIC, ops: (&raw const OPS).cast_mut(), ..Default::default() },
+            device_attr: allocate(self.device),
+            bus_attr: allocate(self.bus),
+            link_attr: allocate(self.link),
+            ..Default::default()
+        })
     }
 }
 
-/// # Safety
-/// `part` is null or a C allocation that nothing else uses.
-unsafe fn release<T: Copy + Default>(part: *mut T) -> T {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let value = part.as_ref().copied().unwrap_or_default();
-        libc::free(part.cast());
-        value
-    }
-}
-
-/// All three attribute structures are always present, because MPICH reads them unchecked.
-pub(super) fn create(nic: &Nic) -> Result<*mut sys::fid_nic> {
-    let mut c = NicFid::default();
-    c.device.name = duplicate(nic.name.as_bytes())?;
-    c.device.device_id = duplicate(nic.device_id.as_bytes())?;
-    c.device.device_version = duplicate(nic.device_version.as_bytes())?;
-    c.device.vendor_id = duplicate(nic.vendor_id.as_bytes())?;
-    c.device.driver = duplicate(nic.driver.as_bytes())?;
-    c.device.firmware = duplicate(nic.firmware.as_bytes())?;
+pub(super) fn create(nic: &Nic) -> *mut sys::fid_nic {
+    let mut c = Parts::default();
+    c.device.name = duplicate(nic.name.as_bytes());
+    c.device.device_id = duplicate(nic.device_id.as_bytes());
+    c.device.device_version = duplicate(nic.device_version.as_bytes());
+    c.device.vendor_id = duplicate(nic.vendor_id.as_bytes());
+    c.device.driver = duplicate(nic.driver.as_bytes());
+    c.device.firmware = duplicate(nic.firmware.as_bytes());
     if let Some(PciAddress { domain, bus, device, function }) = nic.pci {
         c.bus.bus_type = sys::FI_BUS_PCI;
         c.bus.attr.pci = sys::fi_pci_attr { domain_id: domain, bus_id: bus, device_id: device, function_id: function };
     }
-    c.link.address = duplicate(nic.link_address.as_bytes())?;
-    c.link.network_type = duplicate(nic.network_type.as_bytes())?;
+    c.link.address = duplicate(nic.link_address.as_bytes());
+    c.link.network_type = duplicate(nic.network_type.as_bytes());
     (c.link.mtu, c.link.speed, c.link.state) = (nic.mtu, nic.speed, nic.link_state);
-    let c = ManuallyDrop::new(c);
-    Ok(allocate(sys::fid_nic {
-        fid: sys::fid { fclass: sys::FI_CLASS_NIC, ops: (&raw const OPS).cast_mut(), ..Default::default() },
-        device_attr: allocate(c.device),
-        bus_attr: allocate(c.bus),
-        link_attr: allocate(c.link),
-        ..Default::default()
-    }))
+    c.into_fid()
 }
 
 /// # Safety
@@ -87,9 +76,8 @@ pub(super) unsafe fn read(c: &sys::fid_nic) -> Nic {
     // SAFETY: the caller's promise; the bus type says which member of the union is set.
     unsafe {
         let string = |start: *mut c_char| text(start).unwrap_or_default().into_owned();
-        let device = c.device_attr.as_ref().copied().unwrap_or_default();
-        let link = c.link_attr.as_ref().copied().unwrap_or_default();
-        let pci = c.bus_attr.as_ref().filter(|bus| bus.bus_type == sys::FI_BUS_PCI).map(|bus| bus.attr.pci);
+        let Parts { device, bus, link } = Parts::of(c);
+        let pci = (bus.bus_type == sys::FI_BUS_PCI).then_some(bus.attr.pci);
         Nic {
             name: string(device.name),
             device_id: string(device.device_id),
@@ -153,8 +141,11 @@ static OPS: sys::fi_ops = sys::fi_ops { close: Some(close), control: Some(contro
 
 entries!(
     fn close(fid: *mut sys::fid) -> c_int {
-        let nic = release(fid.cast::<sys::fid_nic>());
-        drop(NicFid { device: release(nic.device_attr), bus: release(nic.bus_attr), link: release(nic.link_attr) });
+        let nic = *fid.cast::<sys::fid_nic>();
+        Parts::of(&nic).strings().into_iter().for_each(|string| libc::free(string.cast()));
+        for block in [nic.device_attr.cast(), nic.bus_attr.cast(), nic.link_attr.cast(), fid.cast()] {
+            libc::free(block);
+        }
         Ok(0)
     }
 
@@ -162,8 +153,11 @@ entries!(
         if command != sys::FI_DUP {
             return Err(Error::NOT_IMPLEMENTED);
         }
-        let copy = output(argument.cast())?;
-        *copy = create(&read(input(fid.cast())?))?;
+        let (copy, mut parts) = (output(argument.cast())?, Parts::of(input(fid.cast())?));
+        for string in parts.strings().into_iter().filter(|string| !string.is_null()) {
+            *string = duplicate(CStr::from_ptr(*string).to_bytes());
+        }
+        *copy = parts.into_fid();
         Ok(0)
     }
 

@@ -1,6 +1,6 @@
 use fabric_sys::*;
 
-use super::{complete, negotiate};
+use super::complete;
 use crate::{Flags, Info, Offer};
 
 const BASIC: i32 = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -20,6 +20,11 @@ fn offer() -> Offer {
         ..Info::default()
     };
     Offer { info, caps_on_request: Flags::HMEM | Flags::RMA_EVENT, max_tx_size: 1024, ..Offer::default() }
+}
+
+fn negotiate(offer: &Offer, hints: Option<&Info>, api_version: u32) -> Result<Info, String> {
+    let mut offer = offer.clone();
+    super::negotiate(&mut offer, hints, api_version).map(|()| offer.info)
 }
 
 fn ask(change: impl FnOnce(&mut Info)) -> Result<Info, String> {
