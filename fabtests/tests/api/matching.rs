@@ -141,6 +141,7 @@ fn peek_reports_without_taking() {
     for size in PROTOCOL_SIZES {
         let miss = peek(&b, 9, 1, 0).unwrap_err();
         assert_eq!((miss.err, miss.entry.context), (FI_ENOMSG, 1));
+        assert!(!miss.message.is_empty());
         let out = outbox(size, size);
         post(|| a.ep.tsenddata(out, 44, OTHER, 9, 2));
         a.flush(OTHER, &b);

@@ -9,7 +9,7 @@ use super::domain::DomainState;
 use super::error_data::ErrorData;
 use super::{BASE, Class, Object, control_wait, is_waitable, require_waitable, table};
 use crate::entry::{copy_text, entries, input, null_pointer, output, refuse, refuse_flags, timeout};
-use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, MAX_ERROR_DATA, Result};
+use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, Fault, Result};
 
 /// The `prov_errno` that tells `fi_cq_strerror` that `err_data` is an address, not text.
 const UNKNOWN_SENDER: c_int = -sys::FI_EADDRNOTAVAIL;
@@ -71,6 +71,15 @@ impl CqState {
             version if version < sys::FI_VERSION(1, 20) => std::mem::offset_of!(sys::fi_cq_err_entry, src_addr),
             _ => size_of::<sys::fi_cq_err_entry>(),
         }
+    }
+}
+
+/// MPI probes in a loop, so a miss comes without a text that would have to be allocated.
+fn explain(fault: &Fault) -> &str {
+    if fault.error == Error::NO_MESSAGE && fault.text.is_empty() {
+        "no message matches the FI_PEEK"
+    } else {
+        &fault.text
     }
 }
 
@@ -166,11 +175,7 @@ entries!(
         let buffer = if room == 0 { std::ptr::null_mut() } else { (*target).err_data };
         let (prov_errno, (err_data, err_data_size)) = match &failed.sender {
             Some(address) => (UNKNOWN_SENDER, cq.error_data.deliver(address, buffer, room)),
-            None => {
-                let fits = if buffer.is_null() { MAX_ERROR_DATA } else { room.min(MAX_ERROR_DATA) } - 1;
-                let text = &failed.fault.text[..failed.fault.text.floor_char_boundary(fits)];
-                (failed.fault.status, cq.error_data.deliver(format!("{text}\0").as_bytes(), buffer, room))
-            }
+            None => (failed.fault.status, cq.error_data.deliver_text(explain(&failed.fault), buffer, room)),
         };
         let completion = failed.completion;
         let entry = sys::fi_cq_err_entry {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use crate::entry::copy_bytes;
+use crate::entry::{copy_bytes, copy_text};
 use crate::{MAX_ERROR_DATA, lock};
 
 /// Holds `err_data` for a caller that brings no buffer. It never moves, so a pointer into it is safe
@@ -34,6 +34,21 @@ impl ErrorData {
             (std::ptr::null_mut(), 0)
         } else {
             self.lend(bytes)
+        }
+    }
+
+    /// As [`Self::deliver`], for whole characters and a terminator, which the size includes.
+    ///
+    /// # Safety
+    /// `target` is null or has `room` bytes.
+    pub unsafe fn deliver_text(&self, text: &str, target: *mut c_void, room: usize) -> (*mut c_void, usize) {
+        let within = |room: usize| &text[..text.floor_char_boundary(room.min(MAX_ERROR_DATA) - 1)];
+        if !target.is_null() && room > 0 {
+            // SAFETY: the caller's promise.
+            (target, unsafe { copy_text(within(room), target.cast(), room) })
+        } else {
+            let (start, len) = self.lend(within(MAX_ERROR_DATA).as_bytes());
+            (start, len + 1)
         }
     }
 }
