@@ -42,7 +42,6 @@ functions! {
     fi_freeinfo: unsafe extern "C" fn(*mut fi_info),
     fi_fabric: unsafe extern "C" fn(*mut fi_fabric_attr, *mut *mut fid_fabric, *mut c_void) -> c_int,
     fi_strerror: unsafe extern "C" fn(c_int) -> *const c_char,
-    fi_tostr: unsafe extern "C" fn(*const c_void, fi_type) -> *mut c_char,
     fi_tostr_r: unsafe extern "C" fn(*mut c_char, usize, *const c_void, fi_type) -> *mut c_char,
     fi_log_enabled: unsafe extern "C" fn(*const fi_provider, fi_log_level, fi_log_subsys) -> c_int,
     fi_log: unsafe extern "C" fn(

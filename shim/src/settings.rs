@@ -24,7 +24,7 @@ impl SettingValue for bool {
         match text.to_ascii_lowercase().as_str() {
             "yes" | "y" | "on" | "true" => Some(true),
             "no" | "n" | "off" | "false" => Some(false),
-            number => i64::parse(number).map(|number| number != 0),
+            number => parse_number(number).map(|number| number != 0),
         }
     }
 }
@@ -69,12 +69,8 @@ macro_rules! numbers {
 
 numbers! {
     u8: "a number from 0 to 255",
-    u16: "a number from 0 to 65535",
     u32: "a number from 0 to 4294967295",
-    u64: "a number that is not negative",
     usize: "a number or a size, such as 4096, 64K or 1 GiB",
-    i32: "a whole number",
-    i64: "a whole number",
 }
 
 /// An environment variable. It is read afresh each time, and an empty one counts as unset.
@@ -175,6 +171,6 @@ mod tests {
         for text in ["-1", "1.5M", "12 apples", "k", "99999999999999999999T"] {
             assert_eq!(usize::parse(text), None, "{text}");
         }
-        assert_eq!((u8::parse("256"), i32::parse("-1")), (None, Some(-1)));
+        assert_eq!((u8::parse("255"), u8::parse("256")), (Some(255), None));
     }
 }

@@ -61,8 +61,7 @@ pub struct Offer {
     /// Modes that it takes up when the application offers them.
     pub optional_mode: u64,
     pub optional_mr_mode: i32,
-    /// Queue sizes and inject size that hints may ask for, where these exceed the defaults in `info`.
+    /// Queue sizes that hints may ask for, where these exceed the defaults in `info`.
     pub max_tx_size: usize,
     pub max_rx_size: usize,
-    pub max_inject_size: usize,
 }

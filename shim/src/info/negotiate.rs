@@ -165,7 +165,7 @@ fn check_limits(offer: &Offer, hints: &Info) -> Verdict {
     for (field, wanted, most) in [
         ("tx_attr.size", hints.tx_size, info.tx_size.max(offer.max_tx_size)),
         ("rx_attr.size", hints.rx_size, info.rx_size.max(offer.max_rx_size)),
-        ("inject_size", hints.inject_size, info.inject_size.max(offer.max_inject_size)),
+        ("inject_size", hints.inject_size, info.inject_size),
         ("tx_attr.iov_limit", hints.tx_iov_limit, info.tx_iov_limit),
         ("rx_attr.iov_limit", hints.rx_iov_limit, info.rx_iov_limit),
         ("rma_iov_limit", hints.rma_iov_limit, info.rma_iov_limit),
