@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fabric_sys::*;
 
+use crate::endpoint::read_name;
 use crate::error::{check, core, text};
 use crate::{Buf, Error, Info, Object, Result};
 
@@ -23,9 +24,7 @@ impl Fabric {
     }
 
     pub fn domain(&self, info: &Info) -> Result<Domain> {
-        let mut raw = null_mut();
-        call!(self.raw, ops => domain(info.raw(), &mut raw, null_mut()))?;
-        Ok(Domain::adopt(raw, Some(self)))
+        open!(Domain, self, domain(info.raw()))
     }
 
     /// Succeeds if it is safe to sleep on the objects' descriptors.
@@ -42,9 +41,7 @@ impl Domain {
     }
 
     pub fn av_with(&self, mut attr: fi_av_attr) -> Result<Av> {
-        let mut raw = null_mut();
-        call!(self.raw, ops => av_open(&mut attr, &mut raw, null_mut()))?;
-        Ok(Av::adopt(raw, Some(self)))
+        open!(Av, self, av_open(&mut attr))
     }
 
     /// Registers `buf` for every kind of access.
@@ -113,11 +110,7 @@ impl Av {
     }
 
     pub fn lookup(&self, addr: fi_addr_t) -> Result<Vec<u8>> {
-        let mut name = vec![0u8; 256];
-        let mut len = name.len();
-        call!(self.raw, ops => lookup(addr, name.as_mut_ptr().cast(), &mut len))?;
-        name.truncate(len);
-        Ok(name)
+        read_name(|name, len| call!(self.raw, ops => lookup(addr, name.cast(), len)))
     }
 
     pub fn straddr(&self, name: &[u8]) -> String {

@@ -1,7 +1,7 @@
 //! Endpoints: opening, naming, options and connections.
 
 use std::ffi::c_int;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 use fabric_sys::*;
 
@@ -16,33 +16,25 @@ object!(SharedTx(fid_stx));
 
 impl Domain {
     pub fn endpoint(&self, info: &Info) -> Result<Endpoint> {
-        let mut raw = null_mut();
-        call!(self.raw(), ops => endpoint(info.raw(), &mut raw, null_mut()))?;
-        Ok(Endpoint::adopt(raw, Some(self)))
+        open!(Endpoint, self, endpoint(info.raw()))
     }
 
     pub fn shared_tx(&self, info: &Info) -> Result<SharedTx> {
-        let mut raw = null_mut();
-        call!(self.raw(), ops => stx_ctx(info.tx_attr, &mut raw, null_mut()))?;
-        Ok(SharedTx::adopt(raw, Some(self)))
+        open!(SharedTx, self, stx_ctx(info.tx_attr))
     }
 
     pub fn shared_rx(&self, info: &Info) -> Result<Endpoint> {
-        let mut raw = null_mut();
-        call!(self.raw(), ops => srx_ctx(info.rx_attr, &mut raw, null_mut()))?;
-        Ok(Endpoint::adopt(raw, Some(self)))
+        open!(Endpoint, self, srx_ctx(info.rx_attr))
     }
 }
 
 impl Fabric {
     pub fn passive_endpoint(&self, info: &Info) -> Result<PassiveEndpoint> {
-        let mut raw = null_mut();
-        call!(self.raw(), ops => passive_ep(info.raw(), &mut raw, null_mut()))?;
-        Ok(PassiveEndpoint::adopt(raw, Some(self)))
+        open!(PassiveEndpoint, self, passive_ep(info.raw()))
     }
 }
 
-fn read_name(get: impl FnOnce(*mut u8, &mut usize) -> Result<usize>) -> Result<Vec<u8>> {
+pub(crate) fn read_name(get: impl FnOnce(*mut u8, &mut usize) -> Result<usize>) -> Result<Vec<u8>> {
     let mut name = vec![0; 256];
     let mut len = name.len();
     get(name.as_mut_ptr(), &mut len)?;

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use fabric_sys::*;
 
-use crate::error::{core, text};
+use crate::error::core;
 use crate::{Error, Fabric, Info, Result};
 
 object!(Eq(fid_eq));
@@ -36,9 +36,7 @@ struct Entry {
 impl Fabric {
     pub fn eq(&self, wait_obj: fi_wait_obj) -> Result<Eq> {
         let mut attr = fi_eq_attr { wait_obj, ..Default::default() };
-        let mut raw = null_mut();
-        call!(self.raw(), ops => eq_open(&mut attr, &mut raw, null_mut()))?;
-        Ok(Eq::adopt(raw, Some(self)))
+        open!(Eq, self, eq_open(&mut attr))
     }
 }
 
@@ -76,11 +74,7 @@ impl Eq {
         let mut entry =
             fi_eq_err_entry { err_data: data.as_mut_ptr().cast(), err_data_size: data.len(), ..Default::default() };
         call!(self.raw, ops => readerr(&mut entry, 0))?;
-        let mut space = [0; 1024];
-        let details = if entry.err_data_size == 0 { null_mut() } else { entry.err_data };
-        let message = invoke!(self.raw, ops => strerror(entry.prov_errno, details, space.as_mut_ptr(), space.len()));
-        // SAFETY: null or a C string.
-        let message = unsafe { text(message) };
+        let message = strerror!(self.raw, entry);
         data.truncate(entry.err_data_size);
         Ok(Event { fid: entry.fid as usize, err: entry.err, message, data, ..Default::default() })
     }

@@ -31,6 +31,26 @@ macro_rules! call {
     };
 }
 
+/// [`call`] for an entry whose last arguments take a new child of `$parent` and its context.
+macro_rules! open {
+    ($class:ident, $parent:expr, $entry:ident($attributes:expr)) => {{
+        let mut raw = std::ptr::null_mut();
+        call!($parent.raw(), ops => $entry($attributes, &mut raw, std::ptr::null_mut()))
+            .map(|_| $class::adopt(raw, Some($parent)))
+    }};
+}
+
+/// `fi_cq_strerror` or `fi_eq_strerror`, for an error entry that `$queue` has just given.
+macro_rules! strerror {
+    ($queue:expr, $entry:expr) => {{
+        let mut space = [0; 1024];
+        let details = if $entry.err_data_size == 0 { std::ptr::null_mut() } else { $entry.err_data };
+        let message = invoke!($queue, ops => strerror($entry.prov_errno, details, space.as_mut_ptr(), space.len()));
+        // SAFETY: null or a C string.
+        unsafe { crate::error::text(message) }
+    }};
+}
+
 /// Declares the handle of one class of object.
 macro_rules! object {
     ($(#[$doc:meta])* $name:ident($raw:ty)) => {

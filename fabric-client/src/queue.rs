@@ -1,11 +1,10 @@
 //! Completion queues and counters.
 
 use std::ffi::c_int;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 
 use fabric_sys::*;
 
-use crate::error::text;
 use crate::{Domain, Error, Result};
 
 object!(Cq(fid_cq));
@@ -21,6 +20,21 @@ pub struct Completion {
     pub data: u64,
     pub tag: u64,
     pub source: fi_addr_t,
+}
+
+/// From a tagged entry or an error entry, which have these fields in common.
+macro_rules! completion {
+    ($entry:ident, $source:expr) => {
+        Completion {
+            context: $entry.op_context as usize,
+            flags: $entry.flags,
+            len: $entry.len,
+            buf: $entry.buf as usize,
+            data: $entry.data,
+            tag: $entry.tag,
+            source: $source,
+        }
+    };
 }
 
 /// One error entry.
@@ -40,20 +54,13 @@ pub type Outcome = std::result::Result<Completion, Box<Failure>>;
 
 impl Domain {
     pub fn cq(&self, format: fi_cq_format, size: usize, wait_obj: fi_wait_obj) -> Result<Cq> {
-        self.cq_with(fi_cq_attr { format, size, wait_obj, ..Default::default() })
-    }
-
-    pub fn cq_with(&self, mut attr: fi_cq_attr) -> Result<Cq> {
-        let mut raw = null_mut();
-        call!(self.raw(), ops => cq_open(&mut attr, &mut raw, null_mut()))?;
-        Ok(Cq::adopt(raw, Some(self)))
+        let mut attr = fi_cq_attr { format, size, wait_obj, ..Default::default() };
+        open!(Cq, self, cq_open(&mut attr))
     }
 
     pub fn counter(&self, wait_obj: fi_wait_obj) -> Result<Counter> {
         let mut attr = fi_cntr_attr { wait_obj, ..Default::default() };
-        let mut raw = null_mut();
-        call!(self.raw(), ops => cntr_open(&mut attr, &mut raw, null_mut()))?;
-        Ok(Counter::adopt(raw, Some(self)))
+        open!(Counter, self, cntr_open(&mut attr))
     }
 }
 
@@ -84,15 +91,7 @@ impl Cq {
         let (mut entry, mut source) = (fi_cq_tagged_entry::default(), FI_ADDR_NOTAVAIL);
         match read(&mut entry, &mut source) {
             Ok(0) | Err(Error { code: FI_EAGAIN, .. }) => Ok(None),
-            Ok(_) => Ok(Some(Ok(Completion {
-                context: entry.op_context as usize,
-                flags: entry.flags,
-                len: entry.len,
-                buf: entry.buf as usize,
-                data: entry.data,
-                tag: entry.tag,
-                source,
-            }))),
+            Ok(_) => Ok(Some(Ok(completion!(entry, source)))),
             Err(Error { code: FI_EAVAIL, .. }) => Ok(Some(Err(self.failure()?.into()))),
             Err(error) => Err(error),
         }
@@ -117,22 +116,10 @@ impl Cq {
         };
         // SAFETY: the entry has the newest layout and describes its buffer.
         unsafe { self.readerr(&mut entry) }?;
-        let mut space = [0; 1024];
-        let details = if entry.err_data_size == 0 { null_mut() } else { entry.err_data };
-        let message = invoke!(self.raw, ops => strerror(entry.prov_errno, details, space.as_mut_ptr(), space.len()));
-        // SAFETY: null or a C string.
-        let message = unsafe { text(message) };
+        let message = strerror!(self.raw, entry);
         err_data.truncate(entry.err_data_size);
         Ok(Failure {
-            entry: Completion {
-                context: entry.op_context as usize,
-                flags: entry.flags,
-                len: entry.len,
-                buf: entry.buf as usize,
-                data: entry.data,
-                tag: entry.tag,
-                source: entry.src_addr,
-            },
+            entry: completion!(entry, entry.src_addr),
             olen: entry.olen,
             err: entry.err,
             prov_errno: entry.prov_errno,
