@@ -68,7 +68,7 @@ pub fn in_vfork_child() -> bool {
 pub fn start() -> Result<(), Errno> {
     static STARTING: Mutex<()> = Mutex::new(());
     static HANDLERS: Once = Once::new();
-    let _alone = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
+    let _alone = crate::lock(&STARTING);
     if process().is_none() {
         let device = Mutex::new(Device::new(setup().ok_or(Errno::NODEV)?)?);
         PROCESS.store(Box::leak(Box::new(Process { pid: std::process::id(), device, wake: Condvar::new() })), Release);
@@ -135,7 +135,7 @@ pub fn with<T>(work: impl FnOnce(&mut Device) -> T) -> Option<T> {
 
 impl Process {
     fn lock(&self) -> MutexGuard<'_, Device> {
-        self.device.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.device)
     }
 
     fn serve(&self) {

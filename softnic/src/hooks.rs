@@ -41,7 +41,7 @@ pub fn claim(fd: RawFd) -> Result<(), Errno> {
     Ok(())
 }
 
-fn fail(error: Errno) -> c_int {
+pub fn fail(error: Errno) -> c_int {
     // SAFETY: the location is this thread's errno.
     unsafe { *libc::__errno_location() = error.raw_os_error() };
     -1

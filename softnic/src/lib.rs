@@ -29,6 +29,12 @@ mod tables;
 mod work;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic in one thread must not stop the others' calls.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Runs this process's queues until nothing more can be done now; returns the requests completed.
 #[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
-//! Shared mappings of a context's file.
+//! Shared mappings of files.
 
-use std::fs::File;
+use std::os::fd::AsFd;
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 
@@ -16,7 +16,7 @@ pub struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    pub fn new(file: &File, offset: u64, length: usize) -> rustix::io::Result<Self> {
+    pub fn new(file: impl AsFd, offset: u64, length: usize) -> rustix::io::Result<Self> {
         // SAFETY: the kernel picks an unused address.
         let base =
             unsafe { mmap(null_mut(), length, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset) }?;

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -114,7 +114,7 @@ pub fn errno(error: io::Error) -> Errno {
 static ALIASES: Mutex<BTreeMap<u64, Span>> = Mutex::new(BTreeMap::new());
 
 pub fn set_alias(address: u64, length: u64, alias: u64) {
-    let mut aliases = ALIASES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut aliases = crate::lock(&ALIASES);
     match alias {
         0 => aliases.remove(&address),
         _ => aliases.insert(address, Span { address: alias, length }),
@@ -122,7 +122,7 @@ pub fn set_alias(address: u64, length: u64, alias: u64) {
 }
 
 fn alias_of(span: Span) -> Option<u64> {
-    let aliases = ALIASES.lock().unwrap_or_else(PoisonError::into_inner);
+    let aliases = crate::lock(&ALIASES);
     let (start, alias) = aliases.range(..=span.address).next_back()?;
     (span.address - start + span.length <= alias.length).then(|| alias.address + (span.address - start))
 }

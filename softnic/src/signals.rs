@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::ptr::null_mut;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use libc::{SIGBUS, sighandler_t, siginfo_t, sigset_t, ucontext_t};
 
@@ -20,7 +20,7 @@ type SetMask = unsafe extern "C" fn(c_int, *const sigset_t, *mut sigset_t) -> c_
 /// The program's disposition, once ours has taken its place.
 fn program_action() -> MutexGuard<'static, Option<Action>> {
     static ACTION: Mutex<Option<Action>> = Mutex::new(None);
-    ACTION.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&ACTION)
 }
 
 unsafe fn real_sigaction(signal: c_int, new: *const Action, old: *mut Action) -> c_int {

@@ -121,7 +121,7 @@ pub struct Srq {
 }
 
 #[repr(u8)]
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Armed {
     #[default]
     No,

@@ -7,7 +7,7 @@ pub mod port;
 
 use std::path::PathBuf;
 
-use clap::{Parser, ValueEnum, value_parser};
+use clap::{Parser, value_parser};
 
 use fault::Rule;
 use port::{Link, MAX_DEVICES, MAX_HOSTS, Port};
@@ -21,22 +21,12 @@ pub const VIOLATIONS_FILE: &str = "violations";
 /// Keeps builds whose shared tables differ on separate fabrics. Raise it when the tables change.
 const LAYOUT: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum DeviceKind {
-    /// Elastic Fabric Adapter: SRD and UD queue pairs
-    Efa,
-    /// InfiniBand: RC and UD queue pairs
-    Ib,
-    /// As ib, on Ethernet ports with RoCE v1 and v2 GIDs
-    Roce,
-}
-
 #[derive(Clone, Debug, Parser)]
 #[command(args_override_self = true, about = None)]
 pub struct Options {
     /// The kind of card
     #[arg(long, default_value = "efa", ignore_case = true)]
-    pub device: DeviceKind,
+    pub device: Link,
     /// The host to run on; each has its own addresses
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u16).range(..i64::from(MAX_HOSTS)))]
     pub host: u16,
@@ -109,11 +99,7 @@ fn fabric_name(name: &str) -> Result<String, &'static str> {
 impl Options {
     /// The port of this host's card number `device`.
     pub fn port(&self, device: u16) -> Port {
-        let link = match self.device {
-            DeviceKind::Efa => Link::Efa,
-            DeviceKind::Ib => Link::InfiniBand,
-            DeviceKind::Roce => Link::Roce,
-        };
+        let link = self.device;
         let routed = link == Link::InfiniBand && self.subnet != 0;
         Port {
             link,
@@ -126,7 +112,7 @@ impl Options {
 
     /// Every port's table of partition keys.
     pub fn partitions(&self) -> &'static [u16] {
-        if self.partitioned && self.device == DeviceKind::Ib { &[0x7fff, 0x8001] } else { &[0xffff] }
+        if self.partitioned && self.device == Link::InfiniBand { &[0x7fff, 0x8001] } else { &[0xffff] }
     }
 
     pub fn efa_pci_id(&self) -> u32 {

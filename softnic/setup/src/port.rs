@@ -1,6 +1,7 @@
 //! Ports, their addresses, and which packets the fabric carries between them.
 
 use arrayvec::ArrayVec;
+use clap::ValueEnum;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const MAX_HOSTS: u16 = 1024;
@@ -14,10 +15,14 @@ pub fn lid(host: u16, device: u16) -> u16 {
 }
 
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Link {
+    /// Elastic Fabric Adapter: SRD and UD queue pairs
     Efa,
+    /// InfiniBand: RC and UD queue pairs
+    #[value(name = "ib")]
     InfiniBand,
+    /// As ib, on Ethernet ports with RoCE v1 and v2 GIDs
     Roce,
 }
 
