@@ -21,9 +21,9 @@ pub fn batch_size(route: &Route) -> usize {
 /// Runs the cases on the route, and gives one report for each.
 pub fn run(route: &Route, cases: &[Case], options: &Options) -> Result<Vec<Report>> {
     let scripts = places::checkout().join("scripts");
-    let mut command = Command::new(scripts.join("stack"));
-    if route.device == Device::Guest {
-        command = Command::new(scripts.join("rxe-guest"));
+    let in_guest = route.device == Device::Guest;
+    let mut command = Command::new(scripts.join(if in_guest { "rxe-guest" } else { "stack" }));
+    if in_guest {
         command.env("RXE_TIMEOUT", (options.timeout * (cases.len() as u64 + 1)).to_string());
         command.arg(scripts.join("stack"));
     }

@@ -88,7 +88,8 @@ fn run_route(route: &Route, cases: &[Case], expected: &Expected, options: &Optio
                 let wanted = expected.rule(route, &case.line).and_then(|rule| rule.outcome).unwrap_or(Outcome::Pass);
                 print_result(route, case, &report, wanted, options);
                 if report.outcome != wanted {
-                    tally.reproductions.push(format!("target/release/fabtests {route} '^{}$'", case.line));
+                    let arguments = selection(&case.line, options.command.is_empty());
+                    tally.reproductions.push(format!("target/release/fabtests {route} {arguments}"));
                     surprises.push((case.line.as_str(), report.outcome));
                 } else if wanted == Outcome::Pass {
                     tally.passed += 1;
@@ -119,5 +120,33 @@ fn print_result(route: &Route, case: &Case, report: &Report, wanted: Outcome, op
     println!("{:12}{:5.1}s  {route}  {}{verdict}", report.outcome.word(), report.seconds, case.line);
     if options.show > 0 || surprise && report.outcome != Outcome::Pass {
         report.transcript.lines().for_each(|line| println!("    {line}"));
+    }
+}
+
+/// The shell words that run this case and no other.
+fn selection(line: &str, listed: bool) -> String {
+    let quoted = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    if listed { quoted(&format!("^{}$", regex_lite::escape(line))) } else { format!("--command {}", quoted(line)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use clap::Parser;
+
+    use super::*;
+
+    fn as_typed(words: &str) -> Options {
+        let output = Command::new("sh").arg("-c").arg(format!(r"printf '%s\n' fabtests efa {words}")).output().unwrap();
+        Options::parse_from(String::from_utf8(output.stdout).unwrap().lines())
+    }
+
+    #[test]
+    fn a_reproduction_selects_its_case() {
+        let line = "fi_rdm_bw -S 1+2 -x 'a (b)'";
+        assert_eq!(as_typed(&selection(line, false)).command, [line]);
+        let pattern = as_typed(&selection(line, true)).case;
+        assert!(pattern.is_match(line) && !pattern.is_match(&format!("{line} -v")));
     }
 }
