@@ -46,11 +46,11 @@ pub fn check(findings: &mut Findings, has_cards: bool) {
         );
     }
     match rdma::RegistrationCache::check_monitor() {
-        Ok(()) => findings.ok("userfaultfd", "available, so the registration cache is on"),
+        Ok(()) => findings.ok("userfaultfd", "available for the registration cache"),
         Err(error) if has_cards => findings.warn(
             "userfaultfd",
             format!("{error}; the registration cache is off, which slows large unregistered buffers"),
-            "use Linux 5.11 or later, and let the container call userfaultfd",
+            "use Linux 5.11 or later (6.10 on Arm), and let the container call userfaultfd",
         ),
         Err(_) => findings.ok("userfaultfd", "unavailable; only cards need it"),
     }

@@ -9,15 +9,23 @@ use serde::{Deserialize, Serialize};
 use super::{Findings, Probe};
 use crate::install;
 
-/// Variables that are read without being defined to libfabric.
-const UNLISTED: [&str; 3] = ["FI_EFA_USE_HW_CNTR", "FI_EFA_ENABLE_HIGH_PPS", "FI_VERSION"];
+/// Variables that are read, but that some or all releases of libfabric don't list.
+const UNLISTED: &[&str] = &[
+    "FI_EFA_ENABLE_HIGH_PPS",
+    "FI_EFA_USE_HW_CNTR",
+    "FI_HMEM",
+    "FI_HMEM_CUDA_USE_DMABUF",
+    "FI_HMEM_DISABLE_P2P",
+    "FI_VERSION",
+];
 
 #[derive(Serialize, Deserialize)]
 pub struct Survey {
     version: u32,
     /// The paths of the libraries that the process had mapped.
     libraries: Vec<String>,
-    providers: Vec<(String, u32)>,
+    /// Each one's name and version, and whether it is ours.
+    providers: Vec<(String, u32, bool)>,
     settings: Vec<String>,
 }
 
@@ -30,7 +38,10 @@ pub fn survey() -> Result<Survey> {
     Ok(Survey {
         version,
         libraries,
-        providers: providers.iter().map(|info| (info.provider_name(), info.fabric().prov_version)).collect(),
+        providers: providers
+            .iter()
+            .map(|info| (info.provider_name(), info.fabric().prov_version, info.is_ours()))
+            .collect(),
         settings: fabric_client::settings()?.into_iter().map(|(name, _)| name).collect(),
     })
 }
@@ -84,9 +95,8 @@ pub fn check(findings: &mut Findings) -> bool {
 
 fn check_winner(findings: &mut Findings, survey: &Survey, name: &str) {
     let topic = format!("provider {name}");
-    let versions = survey.providers.iter().filter(|provider| provider.0 == name).map(|provider| provider.1);
-    let (ours, stock): (Vec<_>, Vec<_>) = versions.partition(|&version| FI_MAJOR(version) >= 1000);
-    let stock = stock.first().map(|&version| format!("stock {}", dotted(version)));
+    let version = |ours| survey.providers.iter().find(|found| found.0 == name && found.2 == ours).map(|found| found.1);
+    let stock = version(false).map(|version| format!("stock {}", dotted(version)));
     let filter = env::var("FI_PROVIDER").unwrap_or_default();
     let (negated, list) = filter.strip_prefix('^').map_or((false, &filter[..]), |list| (true, list));
     if !list.is_empty() && list.split([',', ';']).any(|entry| entry.eq_ignore_ascii_case(name)) == negated {
@@ -96,7 +106,7 @@ fn check_winner(findings: &mut Findings, survey: &Survey, name: &str) {
             "unset FI_PROVIDER, or add it to the list",
         );
     }
-    if let Some(&version) = ours.first() {
+    if let Some(version) = version(true) {
         let file = survey.library(&[&format!("lib{name}_fi"), &format!("lib{name}-fi")]).unwrap_or("?");
         let reason = stock.map_or(String::new(), |stock| format!(", whose version outranks {stock}"));
         return findings.ok(&topic, format!("oxfab {} ({file}){reason}", dotted(version)));
@@ -107,8 +117,7 @@ fn check_winner(findings: &mut Findings, survey: &Survey, name: &str) {
     };
     let directory =
         install::providers().map_or("the directory of our providers".into(), |path| path.display().to_string());
-    let advice =
-        format!("set FI_PROVIDER_PATH to {directory}; if it is, FI_LOG_LEVEL=warn shows why a file did not load");
+    let advice = format!("set FI_PROVIDER_PATH to {directory}; if it is, `FI_LOG_LEVEL=warn fi_info -l` shows why");
     findings.warn(&topic, format!("{}: {cause}", stock.unwrap_or("none".into())), advice);
 }
 
@@ -121,7 +130,7 @@ fn misspelt(variables: impl Iterator<Item = String>, settings: &[String]) -> Vec
     };
     let with_nearest = |variable: String| {
         let distance = |setting: &&String| strsim::damerau_levenshtein(setting, &variable.to_ascii_uppercase());
-        let nearest = settings.iter().min_by_key(distance).filter(|setting| distance(setting) <= variable.len() / 3);
+        let nearest = settings.iter().min_by_key(distance).filter(|setting| distance(setting) <= variable.len() / 4);
         (variable, nearest)
     };
     variables.filter(is_unknown).map(with_nearest).collect()
@@ -136,5 +145,12 @@ mod tests {
         let found = super::misspelt(variables.into_iter(), &settings);
         let nearest: Vec<_> = found.iter().map(|(_, nearest)| nearest.map(String::as_str)).collect();
         assert_eq!(nearest, [Some("FI_EFA_IFACE"), Some("FI_LOG_LEVEL"), None]);
+    }
+
+    #[test]
+    fn gpu_settings_are_known_though_libfabric_omits_them_and_a_shared_prefix_is_no_likeness() {
+        let settings = ["FI_EFA_RX_SIZE".to_owned()];
+        let variables = ["FI_HMEM", "FI_HMEM_CUDA_USE_DMABUF", "FI_EFA_FORK_SAFE"].map(String::from);
+        assert_eq!(super::misspelt(variables.into_iter(), &settings), [("FI_EFA_FORK_SAFE".to_owned(), None)]);
     }
 }

@@ -74,7 +74,7 @@ pub fn check(findings: &mut Findings) {
                 findings.warn("settings", line, "correct it; until then it counts as unset");
             }
             let advice = match &log[..] {
-                [] => "run again with FI_LOG_LEVEL=info; on EFA, check that the security group allows all traffic to itself".into(),
+                [] => "run your program with FI_LOG_LEVEL=info; on EFA, check that the security group allows all traffic to itself".into(),
                 lines => format!("the provider logged: {}", lines.join("; ")),
             };
             let loopbacks = probed.outcome.unwrap_or_else(|error| {
