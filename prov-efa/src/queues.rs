@@ -55,6 +55,7 @@ pub fn default_config(card: &Card, info: &Info) -> QueueConfig {
                 Flavor::Datagram => false,
             },
         low_latency: info.traffic_class == sys::FI_TC_LOW_LATENCY,
+        names_senders: flavor == Flavor::Rdm || info.caps.contains(shim::Flags::SOURCE),
         waitable: false,
         direct: settings::USE_DATA_PATH_DIRECT.get().unwrap_or(true),
     }

@@ -41,6 +41,7 @@ fn describe_efa(findings: &mut Findings, card: &Card) -> rdma::Result<()> {
         rnr_retry: 7,
         unsolicited_writes: false,
         low_latency: false,
+        names_senders: false,
         waitable: false,
         direct: false,
     };

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use engine::raw::{self, Shape};
 use fabric_sys as sys;
 use rdma::efa::{Capabilities, INLINE_BYTES, QueueConfig};
-use shim::{Error, Flags, Info, Result, lock};
+use shim::{Error, Info, Result, lock};
 
 use crate::address::EfaAddress;
 use crate::nic::Nic;
@@ -69,11 +69,7 @@ impl raw::Driver for Driver {
 
     fn open_queue(&self, entries: usize, waitable: bool) -> Result<(Queue, usize)> {
         let state = &mut *lock(&self.0);
-        let queue = Queue::new(
-            &state.options.nic,
-            &QueueConfig { waitable, ..state.options.queues },
-            state.options.caps.contains(Flags::SOURCE),
-        )?;
+        let queue = Queue::new(&state.options.nic, &QueueConfig { waitable, ..state.options.queues })?;
         (state.address.qpn, state.address.qkey) = (queue.queues.number(), state.options.queues.qkey);
         Ok((queue, entries))
     }

@@ -42,12 +42,12 @@ pub struct Peer {
 }
 
 impl Queue {
-    pub fn new(nic: &Arc<Nic>, config: &QueueConfig, reports_sources: bool) -> Result<Self> {
+    pub fn new(nic: &Arc<Nic>, config: &QueueConfig) -> Result<Self> {
         let memory = PinnedBuffer::new(nic.pd(), 1, Access::LOCAL_WRITE).map_err(logged)?;
         Ok(Self {
             queues: Queues::new(&nic.card, nic.pd(), config).map_err(logged)?,
             sources: Sources::default(),
-            reports_sources,
+            reports_sources: config.names_senders,
             nothing: Piece { address: memory.as_ptr() as u64, len: 0, key: memory.region().lkey() },
             _nothing_memory: memory,
             nic: Arc::clone(nic),
@@ -123,7 +123,7 @@ impl raw::Queue for Queue {
                     &[buffer] => copy::read(buffer, &mut block),
                     _ => copy::gather(buffers, 0, &mut block),
                 }
-                Operation::Send(Payload::InlineBlock(&block, work.len))
+                Operation::Send(Payload::Inline(&block, work.len))
             }
             (Action::Send, [_]) => Operation::Send(Payload::One(first)),
             (Action::Send, _) => Operation::Send(Payload::Two(first, self.piece(work.pieces.get(1)))),
@@ -146,14 +146,11 @@ impl raw::Queue for Queue {
         // SAFETY: the caller's promise; the shape keeps the count of pieces within the queue's.
         unsafe {
             if pieces.len() <= 1 {
-                self.queues.post_receive(ticket.slot, &[self.piece(pieces.first())]);
+                self.queues.post_receive(ticket.slot, &[self.piece(pieces.first())], more);
             } else {
                 let all: [_; IOV_LIMIT] = std::array::from_fn(|index| self.piece(pieces.get(index)));
-                self.queues.post_receive(ticket.slot, &all[..pieces.len()]);
+                self.queues.post_receive(ticket.slot, &all[..pieces.len()], more);
             }
-        }
-        if !more {
-            self.queues.announce_receives();
         }
         Ok(())
     }
@@ -166,8 +163,8 @@ impl raw::Queue for Queue {
 
     #[inline(always)]
     fn poll(&mut self, outcomes: &mut impl Outcomes) {
-        self.flush();
-        if !self.queues.has_completion() {
+        self.queues.flush_receives();
+        if !self.queues.start_polling() {
             return;
         }
         while let Some(completion) = self.queues.poll() {

@@ -89,7 +89,7 @@ impl SrdLink {
             send_pool,
             receive_pool,
             peers: Peers::default(),
-            inline_limit: queues.max_inline().min(INLINE_BYTES) + 1,
+            inline_limit: (depths.max_inline as usize).min(INLINE_BYTES) + 1,
             refill_batch: (depths.receive_depth as usize / 8).clamp(1, REFILL_BATCH),
             needs_attention: false,
             backoff: Backoff::new(config.pauses),
@@ -216,8 +216,7 @@ impl Link for SrdLink {
 
     #[inline(always)]
     fn poll(&mut self, events: &mut impl Events) {
-        self.queues.flush();
-        if self.queues.has_completion() {
+        if self.queues.start_polling() {
             self.take_completions(events);
         }
         if self.needs_attention {

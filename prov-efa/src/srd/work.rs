@@ -31,7 +31,7 @@ impl Action {
         // The card checks the key even of an empty piece.
         let keyed = |local: Piece| if local.len == 0 { staged } else { local };
         let (operation, immediate) = match (self, block) {
-            (Self::Send, Some(block)) => (Operation::Send(Payload::InlineBlock(block, staged.len as usize)), None),
+            (Self::Send, Some(block)) => (Operation::Send(Payload::Inline(block, staged.len as usize)), None),
             (Self::Send, None) => (Operation::Send(Payload::One(staged)), None),
             (Self::SendWith(attached), _) => (Operation::Send(Payload::Two(staged, attached)), None),
             (Self::WriteStaged(remote, data), _) => (Operation::Write(staged, remote), data),

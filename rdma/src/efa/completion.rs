@@ -1,10 +1,13 @@
 //! The completion ring and its entries.
 
-use super::ring::Ring;
+use super::ring::{Doorbell, Ring};
 use super::{Status, barrier};
 
 /// An entry with room for the sender's GID.
-pub(super) const LONG_ENTRY_BYTES: usize = 32;
+const LONG_ENTRY_BYTES: usize = 32;
+
+/// The second half of a long entry: a GID, or the upper half of a write's length.
+pub(super) type Extension = [u8; 16];
 
 const UNKNOWN_SOURCE: u16 = 0xffff;
 
@@ -30,20 +33,18 @@ pub struct Completion {
 /// What the relay learns about a receive.
 #[derive(Default)]
 pub(super) struct Received {
-    pub len: u32,
-    pub destination: u16,
-    pub qpn: u16,
     pub immediate: Option<u32>,
     pub is_write: bool,
     pub is_unsolicited: bool,
 }
 
 impl Completion {
+    #[inline(always)]
     pub(super) fn of_send(id: u16, status: Status) -> Self {
         Self { head: u64::from(id) | u64::from(status.0) << 16 | SEND_QUEUE, source: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn of_receive(id: u16, status: Status, received: &Received) -> Self {
         let flag = |on, bit| if on { bit } else { 0 };
         Self {
@@ -52,12 +53,30 @@ impl Completion {
                 | RECEIVE_QUEUE
                 | flag(received.immediate.is_some(), HAS_IMMEDIATE)
                 | flag(received.is_write, WRITE)
-                | flag(received.is_unsolicited, UNSOLICITED)
-                | u64::from(received.len) << 48,
-            source: u64::from(received.destination)
-                | u64::from(received.qpn) << 16
-                | u64::from(received.immediate.map_or(0, u32::from_be)) << 32,
+                | flag(received.is_unsolicited, UNSOLICITED),
+            source: u64::from(received.immediate.map_or(0, u32::from_be)) << 32,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn with_len(self, len: u32) -> Self {
+        Self { head: self.head | u64::from(len) << 48, ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn with_sender(self, card: u16, qpn: u16) -> Self {
+        Self { source: self.source | u64::from(card) | u64::from(qpn) << 16, ..self }
+    }
+
+    /// The relay's `wr_id` is the completion that success will bring, so little is left to ask libefa.
+    #[inline(always)]
+    pub(super) fn as_work_id(self) -> u64 {
+        self.head
+    }
+
+    #[inline(always)]
+    pub(super) fn from_work_id(id: u64) -> Self {
+        Self { head: id, source: 0 }
     }
 
     /// The id of the request or receive buffer. An unsolicited write has none.
@@ -134,6 +153,8 @@ impl Completion {
 #[derive(Debug)]
 pub(super) struct CompletionRing {
     ring: Ring,
+    /// A ring that wakes nobody has none.
+    doorbell: Option<Doorbell>,
     /// What the phase bit of a new entry is on this lap.
     phase: u64,
     /// The entries of all earlier laps.
@@ -143,8 +164,13 @@ pub(super) struct CompletionRing {
 }
 
 impl CompletionRing {
-    pub fn new(ring: Ring) -> Self {
-        Self { ring, phase: PHASE, lapped: 0, events: 0 }
+    pub fn new(ring: Ring, doorbell: Option<Doorbell>) -> Self {
+        Self { ring, doorbell, phase: PHASE, lapped: 0, events: 0 }
+    }
+
+    /// A ring that stays empty.
+    pub fn absent() -> Self {
+        Self::new(Ring::blank(), None)
     }
 
     #[inline(always)]
@@ -170,34 +196,18 @@ impl CompletionRing {
     }
 
     /// The second half of the entry popped last.
-    pub fn last_extension(&self) -> [u8; 16] {
+    pub fn last_extension(&self) -> Extension {
         if self.ring.entry_size < LONG_ENTRY_BYTES {
-            return [0; 16];
+            return Extension::default();
         }
         // SAFETY: the entry is inside the ring, and is long.
-        unsafe { self.ring.previous().add(2).cast::<[u8; 16]>().read() }
-    }
-
-    /// Does the card's part for an empty ring in host memory, from the top. One entry stays spare.
-    /// `next` fills in the second half of an entry that has one.
-    #[inline(always)]
-    pub fn refill(&mut self, mut next: impl FnMut(usize, &mut [u8; 16]) -> Option<Completion>) {
-        assert_eq!(self.ring.entry_size, LONG_ENTRY_BYTES);
-        self.ring.rewind();
-        for index in 0.. {
-            let entry = self.ring.entry(index);
-            // SAFETY: the entry is inside the ring, and is long.
-            unsafe {
-                let Some(completion) = next(index, &mut *entry.add(2).cast()) else { return entry.write(0) };
-                entry.cast::<[u64; 2]>().write([completion.head | PHASE, completion.source]);
-            }
-        }
+        unsafe { self.ring.previous().add(2).cast::<Extension>().read() }
     }
 
     /// Tells the card how far we have read, if it cares, and whether to raise an event next.
     #[inline(always)]
     pub fn ring_doorbell(&self, arm: bool) {
-        if let Some(doorbell) = self.ring.doorbell() {
+        if let Some(doorbell) = &self.doorbell {
             let consumed = self.lapped.wrapping_add(self.ring.taken()) as u16;
             doorbell.ring(u32::from(consumed) | (self.events & 3) << 29 | u32::from(arm) << 31);
         }
@@ -226,7 +236,9 @@ mod tests {
         let (mut memory, mut doorbell) = ([0u64; 16], 0);
         let memory = memory.as_mut_ptr();
         // SAFETY: both outlive the ring's last use.
-        let mut ring = CompletionRing::new(unsafe { Ring::mapped(memory.cast(), 4, 32, &mut doorbell) }.unwrap());
+        let mut ring = unsafe {
+            CompletionRing::new(Ring::mapped(memory.cast(), 4, 32).unwrap(), Doorbell::mapped(&mut doorbell))
+        };
         for id in 0..11 {
             assert_eq!(ring.pop(), None);
             let phase = if id / 4 % 2 == 0 { PHASE } else { 0 };
@@ -238,14 +250,5 @@ mod tests {
         ring.count_events(5);
         ring.ring_doorbell(true);
         assert_eq!(doorbell, 1 << 31 | 1 << 29 | 11);
-    }
-
-    #[test]
-    fn a_short_refill_hides_the_longer_one_before_it() {
-        let mut ring = CompletionRing::new(Ring::in_host_memory(4, LONG_ENTRY_BYTES));
-        for count in [3, 1, 0, 2] {
-            ring.refill(|index, _| (index < count).then(|| Completion::of_send(index as u16, Status::OK)));
-            assert!(std::iter::from_fn(|| ring.pop()).map(Completion::id).eq(0..count as u16));
-        }
     }
 }

@@ -1,12 +1,12 @@
 //! The Elastic Fabric Adapter: its cards, and queue pairs driven through their rings.
 //!
-//! Work is always written as the card's own ring entries. Where libefa exposes the rings, they go
-//! straight to the card. Elsewhere the rings are in host memory, and ringing a doorbell relays
-//! their entries through `ibv_wr_*`, so callers have one code path.
+//! Where libefa exposes the rings, work is written straight to the card. Elsewhere it is relayed
+//! through `ibv_wr_*`. Completions have the card's own layout either way.
 
 mod barrier;
 mod card;
 mod completion;
+mod config;
 pub mod dv;
 mod queues;
 mod receive;
@@ -17,7 +17,7 @@ mod status;
 
 pub use card::{Capabilities, Card, Destination, Route, path_to, query_region};
 pub use completion::Completion;
-pub use queues::{QueueConfig, Queues, Transport};
-pub use receive::ReceiveShape;
-pub use send::{INLINE_BYTES, Operation, Payload, Piece, Remote, Request, WIDE_INLINE_BYTES};
+pub use config::{QueueConfig, Transport};
+pub use queues::Queues;
+pub use send::{INLINE_BYTES, Operation, Payload, Piece, Remote, Request};
 pub use status::Status;

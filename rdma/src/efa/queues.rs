@@ -3,138 +3,35 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use super::card::PORT;
-use super::completion::{self, CompletionRing};
+use super::completion::{CompletionRing, Extension};
 use super::receive::{self, ReceiveRing};
 use super::relay::{self, Relay};
-use super::ring::Ring;
+use super::ring::{Doorbell, Ring};
 use super::send::{self, SendRing};
-use super::{Capabilities, Card, Completion, INLINE_BYTES, Piece, ReceiveShape, Request, WIDE_INLINE_BYTES, dv};
-use crate::{
-    CompletionChannel, CompletionQueue, DataOrder, Error, Gid, ProtectionDomain, QueuePair, QueuePairSpec, Result, sys,
-};
-
-const LOW_LATENCY_SERVICE_LEVEL: u8 = 8;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    /// Reliable and unordered, with RDMA.
-    Srd,
-    Ud,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct QueueConfig {
-    pub transport: Transport,
-    pub send_depth: u32,
-    pub receive_depth: u32,
-    /// The most pieces in one receive buffer.
-    pub receive_pieces: u32,
-    /// Above [`INLINE_BYTES`], send entries double in size.
-    pub max_inline: u32,
-    pub qkey: u32,
-    /// How often the card retries a peer with no buffer posted; 7 is for ever.
-    pub rnr_retry: u8,
-    /// Whether writes with immediate data take no receive buffer. Both peers must agree.
-    pub unsolicited_writes: bool,
-    pub low_latency: bool,
-    /// Whether a completion can wake a sleeper.
-    pub waitable: bool,
-    /// Whether to use the card's rings where libefa exposes them.
-    pub direct: bool,
-}
-
-impl QueueConfig {
-    /// Room for every request and buffer. Unsolicited writes have no bound, so they get the rest.
-    fn completion_entries(&self, card: &Card) -> u32 {
-        if self.unsolicited_writes { card.max_completions() } else { self.send_depth + self.receive_depth }
-    }
-
-    /// How a queue pair like this one would place incoming data of `opcode`.
-    pub fn data_order(
-        &self,
-        card: &Card,
-        pd: &Arc<ProtectionDomain>,
-        opcode: sys::ibv_wr_opcode::Type,
-    ) -> Result<DataOrder> {
-        let smallest = Self { send_depth: 1, receive_depth: 1, ..*self };
-        let cq = card.completion_queue(2, None)?;
-        Ok(smallest.create_queue_pair(card, pd, &cq, &cq)?.data_order(opcode))
-    }
-
-    /// Makes the queue pair and brings it to ready-to-send.
-    pub fn create_queue_pair(
-        &self,
-        card: &Card,
-        pd: &Arc<ProtectionDomain>,
-        send_cq: &Arc<CompletionQueue>,
-        recv_cq: &Arc<CompletionQueue>,
-    ) -> Result<QueuePair> {
-        let spec = QueuePairSpec {
-            pd,
-            send_cq,
-            recv_cq,
-            kind: sys::ibv_qp_type::IBV_QPT_UD,
-            cap: sys::ibv_qp_cap {
-                max_send_wr: self.send_depth,
-                max_recv_wr: self.receive_depth,
-                max_send_sge: card.limits().max_sq_sge.into(),
-                max_recv_sge: self.receive_pieces,
-                max_inline_data: self.max_inline,
-            },
-            send_ops: sys::IBV_QP_EX_WITH_SEND | sys::IBV_QP_EX_WITH_SEND_WITH_IMM,
-        };
-        let qp = match self.transport {
-            Transport::Ud => QueuePair::new(spec)?,
-            Transport::Srd if self.low_latency => {
-                self.create_srd(card, spec, LOW_LATENCY_SERVICE_LEVEL).or_else(|error| {
-                    log::info!("{} has no low-latency class ({error}); using the default", card.name());
-                    self.create_srd(card, spec, 0)
-                })?
-            }
-            Transport::Srd => self.create_srd(card, spec, 0)?,
-        };
-        let retries = self.transport == Transport::Srd && card.can(Capabilities::RNR_RETRY);
-        qp.start_datagrams(PORT, 0, self.qkey, retries.then_some(self.rnr_retry))?;
-        Ok(qp)
-    }
-
-    fn create_srd(&self, card: &Card, mut spec: QueuePairSpec<'_>, sl: u8) -> Result<QueuePair> {
-        spec.kind = sys::ibv_qp_type::IBV_QPT_DRIVER;
-        if card.can(Capabilities::READ) {
-            spec.send_ops |= sys::IBV_QP_EX_WITH_RDMA_READ;
-        }
-        if card.can(Capabilities::WRITE) {
-            spec.send_ops |= sys::IBV_QP_EX_WITH_RDMA_WRITE | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
-        }
-        let mut efa = dv::QpInitAttr {
-            sl,
-            flags: if self.unsolicited_writes { dv::QP_UNSOLICITED_WRITE_RECV } else { 0 },
-            wr_flags: card.libefa.qp_extension.map_or(0, |_| dv::WR_WITH_PROCESSING_HINTS),
-            ..Default::default()
-        };
-        let create = |attr: &mut _| {
-            let size = size_of_val(&efa) as u32;
-            // SAFETY: the context is open, and every object that `attr` names is live.
-            unsafe { (card.libefa.create_qp)(card.context().as_ptr(), attr, &mut efa, size) }
-        };
-        // SAFETY: `create` returns a new queue pair.
-        unsafe { QueuePair::create("efadv_create_qp_ex", spec, create) }
-    }
-}
+use super::{Capabilities, Card, Completion, Piece, QueueConfig, Request, dv};
+use crate::{CompletionChannel, CompletionQueue, Error, Gid, ProtectionDomain, QueuePair, Result};
 
 /// Posting never fails: whatever goes wrong comes back as a completion. The caller keeps no more
 /// requests and buffers outstanding than the configured depths, which also bounds the completions.
 pub struct Queues {
-    send: SendRing,
-    receive: ReceiveRing,
+    /// Either this or `relay`, until the queue pair is shut down.
+    rings: Option<WorkRings>,
     completions: CompletionRing,
     relay: Option<Box<Relay>>,
-    max_inline: usize,
+    /// What the card has not been told of.
+    waiting_requests: u32,
+    waiting_receives: usize,
+    max_batch: u32,
     reports_gid: bool,
     number: u16,
     qp: Option<QueuePair>,
     cq: Arc<CompletionQueue>,
+}
+
+struct WorkRings {
+    send: SendRing,
+    receive: ReceiveRing,
+    max_batch: u32,
 }
 
 impl Queues {
@@ -149,17 +46,9 @@ impl Queues {
         let qp = config.create_queue_pair(card, pd, &cq, &cq)?;
 
         let direct = (config.direct && card.exposes_rings()).then(|| card_rings(card, &qp, &cq));
-        let (relay, (send, receive, completions)) = match direct.flatten() {
-            Some(rings) => (None, rings),
-            None => {
-                // SAFETY: both are kept beside the relay, and were made as it requires.
-                let relay = unsafe { Relay::new(card, &qp, &cq, config.transport == Transport::Srd) };
-                (
-                    Some(Box::new(relay)),
-                    host_rings(config.max_inline as usize, config.receive_depth * config.receive_pieces),
-                )
-            }
-        };
+        let (rings, completions) = direct.flatten().unzip();
+        // SAFETY: both are kept beside the relay, and were made as it requires.
+        let relay = rings.is_none().then(|| Box::new(unsafe { Relay::new(card, &qp, &cq, config) }));
         log::info!(
             "{}: {:?} queue pair {} posts {}",
             card.name(),
@@ -168,11 +57,12 @@ impl Queues {
             if relay.is_some() { "through ibv_wr_*" } else { "straight to its rings" },
         );
         Ok(Self {
-            send,
-            receive,
-            completions,
+            max_batch: rings.as_ref().map_or(relay::BATCH as u32, |rings| rings.max_batch),
+            rings,
+            completions: completions.unwrap_or_else(CompletionRing::absent),
             relay,
-            max_inline: config.max_inline as usize,
+            waiting_requests: 0,
+            waiting_receives: 0,
             reports_gid: card.can(Capabilities::SOURCE_GID),
             number: qp.number() as u16,
             qp: Some(qp),
@@ -197,119 +87,134 @@ impl Queues {
     /// Destroys the queue pair, so that the card touches no buffer any more. Nothing completes
     /// from here on, and whatever is posted is dropped.
     pub fn shut_down(&mut self) {
-        (self.send, self.receive, self.completions) = host_rings(WIDE_INLINE_BYTES, 1);
-        (self.relay, self.qp) = (None, None);
-    }
-
-    #[inline(always)]
-    pub fn max_inline(&self) -> usize {
-        self.max_inline
+        (self.rings, self.completions, self.relay) = (None, CompletionRing::absent(), None);
+        self.qp = None;
     }
 
     /// Posts a request. With `more`, the card may not hear of it until [`flush`](Self::flush).
     ///
     /// # Safety
-    /// The route's destination and the request's memory stay as they are until its completion.
-    /// Fewer than `send_depth` requests are outstanding, and inline data fits `max_inline`.
+    /// The route's destination and the request's memory stay as they are until its completion, and
+    /// the card offers its operation. Fewer than `send_depth` requests are outstanding, inline data
+    /// fits `max_inline`, and no poll is under way.
     #[inline(always)]
     pub unsafe fn post(&mut self, request: Request<'_>, more: bool) {
-        self.send.push(request);
-        if !more || self.send.batch_is_full() {
-            self.announce_requests();
+        let waiting = self.waiting_requests;
+        let (is_first, is_last) = (waiting == 0, !more || waiting + 1 == self.max_batch);
+        self.waiting_requests = if is_last { 0 } else { waiting + 1 };
+        if let Some(rings) = &mut self.rings {
+            rings.send.post(request, is_first, is_last);
+        } else if let Some(relay) = &mut self.relay {
+            // SAFETY: the caller's promise.
+            unsafe { relay.post(request, is_first, is_last) };
         }
     }
 
     #[inline(always)]
     pub fn flush(&mut self) {
-        if self.send.has_waiting() {
+        if self.waiting_requests != 0 {
             self.announce_requests();
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn announce_requests(&mut self) {
-        if !self.send.ring_doorbell()
-            && let Some(relay) = &mut self.relay
-        {
-            relay.send(&mut self.send);
+        self.waiting_requests = 0;
+        if let Some(rings) = &self.rings {
+            rings.send.ring_doorbell();
+        } else if let Some(relay) = &mut self.relay {
+            relay.complete_batch(None);
         }
     }
 
-    /// Adds a receive buffer, which the card hears of at [`flush_receives`](Self::flush_receives).
+    /// Adds a receive buffer. With `more`, the card hears of it at [`flush_receives`](Self::flush_receives).
     ///
     /// # Safety
     /// The pieces are the card's to write until their completion. There are from one to
     /// `receive_pieces` of them, and fewer than `receive_depth` buffers are outstanding.
     #[inline(always)]
-    pub unsafe fn post_receive(&mut self, id: u16, pieces: &[Piece]) {
-        self.receive.push(id, pieces);
+    pub unsafe fn post_receive(&mut self, id: u16, pieces: &[Piece], more: bool) {
+        let waiting = self.waiting_receives;
+        self.waiting_receives = if more { waiting + 1 } else { 0 };
+        if let Some(rings) = &mut self.rings {
+            rings.receive.push(id, pieces);
+            if !more {
+                rings.receive.ring_doorbell();
+            }
+        } else if let Some(relay) = &mut self.relay {
+            relay.push_receive(waiting, id, pieces);
+            if !more {
+                relay.post_receives(waiting + 1);
+            }
+        }
     }
 
-    /// As [`post_receive`](Self::post_receive), for one of many buffers that are alike.
-    ///
-    /// # Safety
-    /// The same.
-    #[inline(always)]
-    pub unsafe fn post_whole_receive(&mut self, id: u16, address: u64, shape: ReceiveShape) {
-        self.receive.push_whole(id, address, shape);
-    }
-
-    /// How many pieces wait for [`flush_receives`](Self::flush_receives).
+    /// How many buffers wait for [`flush_receives`](Self::flush_receives).
     #[inline(always)]
     pub fn unannounced_receives(&self) -> usize {
-        self.receive.waiting()
+        self.waiting_receives
     }
 
     #[inline(always)]
     pub fn flush_receives(&mut self) {
-        if self.receive.waiting() != 0 {
+        if self.waiting_receives != 0 {
             self.announce_receives();
         }
     }
 
-    /// As [`flush_receives`](Self::flush_receives), for a caller that knows there are some.
-    #[inline(always)]
-    pub fn announce_receives(&mut self) {
-        if !self.receive.ring_doorbell()
-            && let Some(relay) = &mut self.relay
-        {
-            relay.receive(&mut self.receive);
+    #[inline(never)]
+    fn announce_receives(&mut self) {
+        let waiting = std::mem::take(&mut self.waiting_receives);
+        if let Some(rings) = &self.rings {
+            rings.receive.ring_doorbell();
+        } else if let Some(relay) = &mut self.relay {
+            relay.post_receives(waiting);
         }
     }
 
-    /// Whether [`poll`](Self::poll) will give something.
+    /// Flushes requests, and says whether there are completions. If so, take at least one with
+    /// [`poll`](Self::poll), and then call [`finish_polling`](Self::finish_polling).
     #[inline(always)]
-    pub fn has_completion(&mut self) -> bool {
-        !self.completions.is_empty() || self.relay.as_mut().is_some_and(|relay| relay.poll(&mut self.completions))
+    pub fn start_polling(&mut self) -> bool {
+        self.flush();
+        !self.completions.is_empty() || self.relay.as_mut().is_some_and(|relay| relay.start_polling())
     }
 
-    /// The next completion. After a run of them, call [`finish_polling`](Self::finish_polling).
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        loop {
-            if let Some(completion) = self.completions.pop() {
-                return Some(completion);
-            }
-            if !self.relay.as_mut()?.poll(&mut self.completions) {
-                return None;
-            }
+        match self.completions.pop() {
+            None => self.relay.as_mut()?.next(),
+            completion => completion,
         }
     }
 
     #[inline(always)]
     pub fn finish_polling(&mut self) {
-        self.completions.ring_doorbell(false);
+        match &mut self.relay {
+            None => self.completions.ring_doorbell(false),
+            Some(relay) => relay.finish_polling(),
+        }
+    }
+
+    /// As [`start_polling`](Self::start_polling), with nothing owed afterwards.
+    pub fn has_completion(&mut self) -> bool {
+        self.flush();
+        !self.completions.is_empty() || self.relay.as_mut().is_some_and(|relay| relay.has_completion())
+    }
+
+    fn last_extension(&self) -> Extension {
+        self.relay.as_ref().map_or_else(|| self.completions.last_extension(), |relay| relay.extension)
     }
 
     /// The sender's GID, if the last completion is a message from a card that we don't know.
     pub fn source_gid(&self, last: Completion) -> Option<Gid> {
         let reported = self.reports_gid && last.is_message() && last.source_card().is_none();
-        reported.then(|| Gid(self.completions.last_extension()))
+        reported.then(|| Gid(self.last_extension()))
     }
 
     /// The bytes written, if the last completion is a remote write.
     pub fn write_len(&self, last: Completion) -> usize {
-        let [low, high, ..] = self.completions.last_extension();
+        let [low, high, ..] = self.last_extension();
         usize::from(u16::from_le_bytes([low, high])) << 16 | last.message_len()
     }
 
@@ -333,10 +238,8 @@ impl Queues {
     }
 }
 
-type Rings = (SendRing, ReceiveRing, CompletionRing);
-
 /// `None` where libefa describes too little, or entries that this code does not know.
-fn card_rings(card: &Card, qp: &QueuePair, cq: &CompletionQueue) -> Option<Rings> {
+fn card_rings(card: &Card, qp: &QueuePair, cq: &CompletionQueue) -> Option<(WorkRings, CompletionRing)> {
     let [send, receive] = card.query_rings(qp).ok()?;
     let completions = card.query_completion_ring(cq).ok()?;
     let usable = matches!(send.entry_size as usize, send::ENTRY_BYTES | send::WIDE_ENTRY_BYTES)
@@ -347,21 +250,13 @@ fn card_rings(card: &Card, qp: &QueuePair, cq: &CompletionQueue) -> Option<Rings
     }
     // SAFETY: libefa keeps the mappings until the objects go, which `Queues` holds beside the rings.
     unsafe {
-        let work_ring = |attr: dv::WqAttr| Ring::mapped(attr.buffer, attr.num_entries, attr.entry_size, attr.doorbell);
+        let ring = |attr: dv::WqAttr| Ring::mapped(attr.buffer, attr.num_entries, attr.entry_size);
+        let work = WorkRings {
+            send: SendRing::new(ring(send)?, Doorbell::mapped(send.doorbell)?),
+            receive: ReceiveRing::new(ring(receive)?, Doorbell::mapped(receive.doorbell)?),
+            max_batch: send.max_batch.max(1),
+        };
         let dv::CqAttr { buffer, num_entries, entry_size, doorbell, .. } = completions;
-        Some((
-            SendRing::new(work_ring(send)?, send.max_batch),
-            ReceiveRing::new(work_ring(receive)?),
-            CompletionRing::new(Ring::mapped(buffer, num_entries, entry_size, doorbell)?),
-        ))
+        Some((work, CompletionRing::new(Ring::mapped(buffer, num_entries, entry_size)?, Doorbell::mapped(doorbell))))
     }
-}
-
-fn host_rings(max_inline: usize, receive_entries: u32) -> Rings {
-    let entry_size = if max_inline > INLINE_BYTES { send::WIDE_ENTRY_BYTES } else { send::ENTRY_BYTES };
-    (
-        SendRing::new(Ring::in_host_memory(relay::BATCH, entry_size), relay::BATCH as u32),
-        ReceiveRing::new(Ring::in_host_memory(receive_entries as usize, receive::ENTRY_BYTES)),
-        CompletionRing::new(Ring::in_host_memory(relay::BATCH + 1, completion::LONG_ENTRY_BYTES)),
-    )
 }

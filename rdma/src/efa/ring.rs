@@ -1,6 +1,6 @@
 //! The memory of a ring, and a place in it.
 
-use std::ptr;
+use std::ptr::NonNull;
 
 /// Equal entries, taken in turn for ever.
 #[derive(Debug)]
@@ -9,9 +9,6 @@ pub(super) struct Ring {
     first: *mut u8,
     end: *mut u8,
     pub entry_size: usize,
-    /// Null for a ring in host memory, and for a completion ring that wakes nobody.
-    doorbell: *mut u32,
-    _host_memory: Vec<u64>,
 }
 
 // SAFETY: the mappings belong to the queue pair that owns the ring, not to a thread.
@@ -21,25 +18,19 @@ impl Ring {
     /// A ring of the card's, or `None` if it has a shape that we don't know.
     ///
     /// # Safety
-    /// The entries and the doorbell, if any, stay mapped as long as the ring is used.
-    pub unsafe fn mapped(first: *mut u8, entries: u32, entry_size: u32, doorbell: *mut u32) -> Option<Self> {
+    /// The entries stay mapped as long as the ring is used.
+    pub unsafe fn mapped(first: *mut u8, entries: u32, entry_size: u32) -> Option<Self> {
         let known = entries.is_power_of_two() && entry_size.is_power_of_two() && entry_size >= 16;
         let (entry_size, end) = (entry_size as usize, first.wrapping_add(entries as usize * entry_size as usize));
-        (known && !first.is_null()).then(|| Self {
-            next: first,
-            first,
-            end,
-            entry_size,
-            doorbell,
-            _host_memory: Vec::new(),
-        })
+        (known && !first.is_null()).then_some(Self { next: first, first, end, entry_size })
     }
 
-    pub fn in_host_memory(entries: usize, entry_size: usize) -> Self {
-        let mut memory = vec![0; entries.max(1) * entry_size / size_of::<u64>()];
-        let bounds = memory.as_mut_ptr_range();
-        let (first, end) = (bounds.start.cast(), bounds.end.cast());
-        Self { next: first, first, end, entry_size, doorbell: ptr::null_mut(), _host_memory: memory }
+    /// One entry of zeros, which must only be read.
+    pub fn blank() -> Self {
+        static ZEROS: [u64; 2] = [0; 2];
+        let entry = ZEROS.as_ptr_range();
+        let (first, end) = (entry.start.cast_mut().cast(), entry.end.cast_mut().cast());
+        Self { next: first, first, end, entry_size: size_of_val(&ZEROS) }
     }
 
     /// The entry whose turn it is.
@@ -55,13 +46,8 @@ impl Ring {
         if self.next == self.end {
             rarely();
             new_lap(self);
-            self.rewind();
+            self.next = self.first;
         }
-    }
-
-    #[inline(always)]
-    pub fn rewind(&mut self) {
-        self.next = self.first;
     }
 
     /// How many entries of this lap have had their turn.
@@ -74,27 +60,24 @@ impl Ring {
     pub fn previous(&self) -> *mut u64 {
         (if self.next == self.first { self.end } else { self.next }).wrapping_sub(self.entry_size).cast()
     }
-
-    #[inline(always)]
-    pub fn entry(&self, index: usize) -> *mut u64 {
-        let entry = self.first.wrapping_add(index * self.entry_size);
-        assert!(entry < self.end);
-        entry.cast()
-    }
-
-    #[inline(always)]
-    pub fn doorbell(&self) -> Option<Doorbell> {
-        ptr::NonNull::new(self.doorbell).map(Doorbell)
-    }
 }
 
-/// Used only while its ring lives.
-pub(super) struct Doorbell(ptr::NonNull<u32>);
+#[derive(Debug)]
+pub(super) struct Doorbell(NonNull<u32>);
+
+// SAFETY: as for `Ring`.
+unsafe impl Send for Doorbell {}
 
 impl Doorbell {
+    /// # Safety
+    /// `register` is null, or stays mapped as long as the doorbell is used.
+    pub unsafe fn mapped(register: *mut u32) -> Option<Self> {
+        NonNull::new(register).map(Self)
+    }
+
     #[inline(always)]
-    pub fn ring(self, value: u32) {
-        // SAFETY: the doorbell is mapped, by the contract of `Ring::mapped`.
+    pub fn ring(&self, value: u32) {
+        // SAFETY: the register is mapped, by the contract of `mapped`.
         unsafe { self.0.write_volatile(value) }
     }
 }

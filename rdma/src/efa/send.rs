@@ -1,14 +1,10 @@
 //! The send ring and its entries.
 
-use std::ptr;
-
-use super::ring::Ring;
+use super::ring::{Doorbell, Ring};
 use super::{Route, barrier};
 
 /// The data that fits in an entry of 64 bytes.
 pub const INLINE_BYTES: usize = 32;
-/// The data that fits in an entry of 128 bytes.
-pub const WIDE_INLINE_BYTES: usize = 80;
 
 pub(super) const ENTRY_BYTES: usize = 64;
 pub(super) const WIDE_ENTRY_BYTES: usize = 128;
@@ -52,10 +48,8 @@ pub struct Remote {
 /// What a send carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Payload<'a> {
-    /// Carried in the entry, up to [`Queues::max_inline`](super::Queues::max_inline).
-    Inline(&'a [u8]),
-    /// As `Inline`, and cheaper: the first so many bytes of the block.
-    InlineBlock(&'a [u8; INLINE_BYTES], usize),
+    /// The first so many bytes of the block, carried in the entry.
+    Inline(&'a [u8; INLINE_BYTES], usize),
     One(Piece),
     Two(Piece, Piece),
 }
@@ -91,58 +85,26 @@ fn pair(low: u32, high: u32) -> u64 {
     u64::from(low) | u64::from(high) << 32
 }
 
-#[inline(always)]
-fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
-    let (chunks, _) = bytes.as_chunks();
-    std::array::from_fn(|index| u64::from_le_bytes(chunks[index]))
-}
-
 #[derive(Debug)]
 pub(super) struct SendRing {
     ring: Ring,
+    doorbell: Doorbell,
     /// `ALWAYS`, and this lap's phase.
     control: u64,
-    /// Lets the address handle's pointer into a reserved word, in host memory only.
-    handle_mask: u64,
-    /// Entries written, and entries that the card has been told of.
-    written: u32,
-    announced: u32,
-    max_batch: u32,
+    written: u16,
 }
 
 impl SendRing {
-    pub fn new(ring: Ring, max_batch: u32) -> Self {
-        Self {
-            control: ALWAYS,
-            handle_mask: if ring.doorbell().is_some() { 0 } else { u64::MAX },
-            written: 0,
-            announced: 0,
-            max_batch: max_batch.max(1),
-            ring,
-        }
-    }
-
-    #[inline(always)]
-    pub fn has_waiting(&self) -> bool {
-        self.written != self.announced
-    }
-
-    #[inline(always)]
-    pub fn batch_is_full(&self) -> bool {
-        self.written.wrapping_sub(self.announced) == self.max_batch
+    pub fn new(ring: Ring, doorbell: Doorbell) -> Self {
+        Self { ring, doorbell, control: ALWAYS, written: 0 }
     }
 
     /// Writes one entry in ascending whole words, so that it leaves as one bus transaction.
     #[inline(always)]
-    pub fn push(&mut self, request: Request<'_>) {
-        let mut tail = [0; 8];
+    pub fn post(&mut self, request: Request<'_>, is_first: bool, is_last: bool) {
         let (kind, count, body) = match request.operation {
-            Operation::Send(Payload::InlineBlock(block, len)) => (INLINE, len, words(block)),
-            Operation::Send(Payload::Inline(data)) => {
-                let mut padded = [0; WIDE_ENTRY_BYTES - INLINE_BYTES];
-                padded[..data.len()].copy_from_slice(data);
-                tail = words(&padded[INLINE_BYTES..]);
-                (INLINE, data.len(), words(&padded))
+            Operation::Send(Payload::Inline(block, len)) => {
+                (INLINE, len, std::array::from_fn(|index| u64::from_le_bytes(block.as_chunks().0[index])))
             }
             Operation::Send(Payload::One(piece)) => (0, 1, join(piece.words(), [0; 2])),
             Operation::Send(Payload::Two(first, second)) => (0, 2, join(first.words(), second.words())),
@@ -159,10 +121,10 @@ impl SendRing {
                 | (count as u64) << 48,
             pair(request.immediate.map_or(0, u32::from_be), route.destination.into()) | flag(request.burst, BURST_HINT),
             route.qkey.into(),
-            route.handle & self.handle_mask,
+            0,
         ];
 
-        if !self.has_waiting() {
+        if is_first {
             // The last doorbell must reach the card before the next batch does.
             barrier::flush_combined_writes();
         }
@@ -172,38 +134,21 @@ impl SendRing {
             store(entry, head);
             store(entry.add(4), body);
             if entry_size == WIDE_ENTRY_BYTES {
-                store(entry.add(8), tail);
+                store(entry.add(8), [0; 8]);
             }
         }
         self.ring.advance(|_| self.control ^= PHASE);
         self.written = self.written.wrapping_add(1);
+        if is_last {
+            self.ring_doorbell();
+        }
     }
 
-    /// Hands the waiting entries to the card. False if they must be relayed instead.
     #[inline(always)]
-    pub fn ring_doorbell(&mut self) -> bool {
-        let Some(doorbell) = self.ring.doorbell() else { return false };
+    pub fn ring_doorbell(&self) {
         let written = self.written;
-        self.announced = written;
         barrier::flush_combined_writes();
-        doorbell.ring(written & 0xffff);
-        true
-    }
-
-    /// Reads the waiting entries back, from a ring in host memory, where each batch starts at the top.
-    #[inline(always)]
-    pub fn take_waiting(&mut self) -> impl Iterator<Item = Request<'_>> + Clone {
-        assert!(self.ring.doorbell().is_none(), "the card's send ring cannot be read");
-        let waiting = self.written.wrapping_sub(std::mem::replace(&mut self.announced, self.written));
-        self.ring.rewind();
-        let ring = &self.ring;
-        (0..waiting as usize).map(
-            #[inline(always)]
-            move |index| {
-                // SAFETY: the entry is host memory, which nothing writes while `self` is borrowed.
-                decode(unsafe { &*ptr::slice_from_raw_parts(ring.entry(index).cast(), ring.entry_size) })
-            },
-        )
+        self.doorbell.ring(written.into());
     }
 }
 
@@ -227,28 +172,6 @@ unsafe fn store<const N: usize>(to: *mut u64, words: [u64; N]) {
     }
 }
 
-#[inline(always)]
-fn decode(entry: &[u8]) -> Request<'_> {
-    let [control, target, qkey, handle, a, b, c, d] = words(&entry[..ENTRY_BYTES]);
-    let piece = |sizes: u64, address| Piece { address, len: sizes as u32, key: (sizes >> 32) as u32 };
-    let remote = Remote { address: b, key: (a >> 32) as u32 };
-    let count = (control >> 48) as usize;
-    let operation = match control & (READ | WRITE | INLINE) {
-        READ => Operation::Read(piece(c, d), remote),
-        WRITE => Operation::Write(piece(c, d), remote),
-        INLINE => Operation::Send(Payload::Inline(&entry[INLINE_BYTES..][..count])),
-        _ if count == 1 => Operation::Send(Payload::One(piece(a, b))),
-        _ => Operation::Send(Payload::Two(piece(a, b), piece(c, d))),
-    };
-    Request {
-        id: control as u16,
-        route: Route { handle, qkey: qkey as u32, qpn: (control >> 32) as u16, destination: (target >> 32) as u16 },
-        operation,
-        immediate: (control & HAS_IMMEDIATE != 0).then_some((target as u32).to_be()),
-        burst: target & BURST_HINT != 0,
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -260,19 +183,17 @@ mod tests {
     /// A card's ring of two entries, and its doorbell.
     fn card_ring(memory: &mut [u64; 16], doorbell: &mut u32) -> SendRing {
         // SAFETY: each test keeps both alive, and reads them only after its last push.
-        let ring = unsafe { Ring::mapped(memory.as_mut_ptr().cast(), 2, 64, doorbell) };
-        SendRing::new(ring.unwrap(), 1)
+        unsafe {
+            SendRing::new(Ring::mapped(memory.as_mut_ptr().cast(), 2, 64).unwrap(), Doorbell::mapped(doorbell).unwrap())
+        }
     }
 
     #[test]
     fn a_write_with_data_has_the_cards_layout() {
         let (mut memory, mut doorbell) = ([0; 16], 0);
         let mut ring = card_ring(&mut memory, &mut doorbell);
-        ring.push(Request {
-            immediate: Some(0xcafe_f00d_u32.to_be()),
-            ..Request::new(0x0102, ROUTE, Operation::Write(LOCAL, REMOTE))
-        });
-        assert!(ring.batch_is_full() && ring.ring_doorbell());
+        let write = Request::new(0x0102, ROUTE, Operation::Write(LOCAL, REMOTE));
+        ring.post(Request { immediate: Some(0xcafe_f00d_u32.to_be()), ..write }, true, true);
         let expected = [
             0x0001_0506_1c92_0102,
             0x0000_0708_cafe_f00d,
@@ -291,35 +212,8 @@ mod tests {
         let (mut memory, mut doorbell) = ([0; 16], 0);
         let mut ring = card_ring(&mut memory, &mut doorbell);
         for _ in 0..(1 << 16) + 3 {
-            ring.push(Request::new(0, ROUTE, Operation::Send(Payload::One(LOCAL))));
-            ring.ring_doorbell();
+            ring.post(Request::new(0, ROUTE, Operation::Send(Payload::One(LOCAL))), true, true);
         }
         assert_eq!((memory[0] & PHASE, memory[8] & PHASE, doorbell), (PHASE, 0, 3));
-    }
-
-    #[test]
-    fn entries_in_host_memory_read_back_as_written() {
-        let data: Vec<u8> = (0..80).collect();
-        for (entry_size, inline) in [(64, 32), (128, 80)] {
-            let mut ring = SendRing::new(Ring::in_host_memory(8, entry_size), 8);
-            let requests = [
-                Operation::Send(Payload::Inline(&[])),
-                Operation::Send(Payload::Inline(&data[..inline])),
-                Operation::Send(Payload::One(LOCAL)),
-                Operation::Send(Payload::Two(Piece::default(), LOCAL)),
-                Operation::Read(LOCAL, REMOTE),
-                Operation::Write(LOCAL, REMOTE),
-            ]
-            .map(|operation| Request {
-                immediate: Some(1),
-                burst: true,
-                ..Request::new(u16::MAX, ROUTE, operation)
-            });
-            for _ in 0..3 {
-                requests.into_iter().for_each(|request| ring.push(request));
-                assert!(!ring.ring_doorbell());
-                assert_eq!(ring.take_waiting().collect::<Vec<_>>(), requests);
-            }
-        }
     }
 }
