@@ -78,60 +78,79 @@ pub(super) fn byte_len(count: usize, size: usize) -> Result<usize> {
     if count > LONGEST_PIECE / 32 { Err(too_long()) } else { Ok(count * size) }
 }
 
-/// Pairs an array of `iovec` with its descriptors, in `pieces`, which is empty. An `fi_ioc` has the
-/// same layout, and counts elements of `size`.
-///
-/// # Safety
-/// `vector` and `descriptors` are each null or have `count` elements, which are as for [`buffer`].
-#[inline(always)]
-pub(super) unsafe fn gather(
-    pieces: &mut Pieces,
-    vector: *const sys::iovec,
-    descriptors: Descriptors,
-    count: usize,
-    size: usize,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        gather_with(pieces, vector, descriptors, count, |start, len, desc| buffer(start, byte_len(len, size)?, desc))
-    }
-}
+/// An array of `iovec` with its descriptors. An `fi_ioc` has the same layout.
+#[derive(Clone, Copy)]
+pub(super) struct Vector(pub *const sys::iovec, pub Descriptors, pub usize);
 
-/// [`gather`] for a receive: see [`room`].
-///
-/// # Safety
-/// As for [`gather`].
-#[inline(always)]
-pub(super) unsafe fn gather_room(
-    pieces: &mut Pieces,
-    vector: *const sys::iovec,
-    descriptors: Descriptors,
-    count: usize,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        gather_with(pieces, vector, descriptors, count, |start, len, desc| Ok(room(start, byte_len(len, 1)?, desc)))
+impl Vector {
+    /// Puts the buffers in `pieces`, which is empty. Their lengths count elements of `size`.
+    ///
+    /// # Safety
+    /// Both arrays are null or have the given count of elements, which are as for [`buffer`].
+    #[inline(always)]
+    pub unsafe fn gather(self, pieces: &mut Pieces, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.gather_as::<false>(pieces, size) }
     }
-}
 
-/// # Safety
-/// `vector` and `descriptors` are each null or have `count` elements.
-#[inline(always)]
-unsafe fn gather_with(
-    pieces: &mut Pieces,
-    vector: *const sys::iovec,
-    descriptors: Descriptors,
-    count: usize,
-    convert: impl Fn(*const c_void, usize, *const c_void) -> Result<Buffer>,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        for (index, piece) in short_array(vector, count)?.iter().enumerate() {
-            let descriptor = if descriptors.is_null() { std::ptr::null_mut() } else { descriptors.add(index).read() };
-            pieces.push(convert(piece.iov_base, piece.iov_len, descriptor)?);
+    /// Runs `post` on the buffers, which are a receive's [`room`] if `ROOM`. A single one gets its own
+    /// copy of `post`, as quick as the call that takes no vector.
+    ///
+    /// # Safety
+    /// As for `gather`.
+    #[inline(always)]
+    pub unsafe fn post<const ROOM: bool>(self, post: impl FnOnce(&[Buffer]) -> Result<()> + Copy) -> Result<isize> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.2 == 1
+                && let Some(only) = self.0.as_ref()
+            {
+                post(&[self.piece::<ROOM>(only, 0, 1)?])?;
+            } else {
+                // Copies made here keep the originals out of memory.
+                Self(self.0, self.1, self.2).post_several::<ROOM>(&{ post })?;
+            }
+        }
+        Ok(0)
+    }
+
+    /// # Safety
+    /// As for `gather`.
+    #[inline(never)]
+    unsafe fn post_several<const ROOM: bool>(
+        self,
+        &post: &(impl FnOnce(&[Buffer]) -> Result<()> + Copy),
+    ) -> Result<()> {
+        let mut pieces = Pieces::new();
+        // SAFETY: the caller's promise.
+        unsafe { self.gather_as::<ROOM>(&mut pieces, 1) }?;
+        post(&pieces)
+    }
+
+    /// # Safety
+    /// As for `gather`.
+    #[inline(always)]
+    unsafe fn gather_as<const ROOM: bool>(self, pieces: &mut Pieces, size: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            for (index, piece) in short_array(self.0, self.2)?.iter().enumerate() {
+                pieces.push(self.piece::<ROOM>(piece, index, size)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `gather`, and `piece` is the one at `index`.
+    #[inline(always)]
+    unsafe fn piece<const ROOM: bool>(self, piece: &sys::iovec, index: usize, size: usize) -> Result<Buffer> {
+        let (start, len) = (piece.iov_base, byte_len(piece.iov_len, size)?);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let descriptor = if self.1.is_null() { std::ptr::null_mut() } else { self.1.add(index).read() };
+            if ROOM { Ok(room(start, len, descriptor)) } else { buffer(start, len, descriptor) }
         }
     }
-    Ok(())
 }
 
 #[inline(always)]

@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use fabric_sys as sys;
 use sys::{fi_datatype as Datatype, fi_op as Op};
 
-use super::arguments::{Descriptors, Fid, Pieces, Pointer, buffer, byte_len, gather, short_array, total_len};
+use super::arguments::{Descriptors, Fid, Pieces, Pointer, Vector, buffer, byte_len, short_array, total_len};
 use super::slot::Slot;
 use crate::entry::{entries, input, output, refuse};
 use crate::{Atomic, AtomicKind, Buffer, Context, Endpoint, Error, Flags, RemoteSpan, Result, datatype_size};
@@ -49,7 +49,7 @@ fn has_operands(op: Op) -> bool {
 }
 
 /// # Safety
-/// As for [`gather`].
+/// As for [`Vector::gather`].
 #[inline(always)]
 unsafe fn elements(
     pieces: &mut Pieces,
@@ -59,7 +59,7 @@ unsafe fn elements(
     size: usize,
 ) -> Result<&[Buffer]> {
     // SAFETY: the caller's promise.
-    unsafe { gather(pieces, vector.cast(), descriptors, count, size) }?;
+    unsafe { Vector(vector.cast(), descriptors, count).gather(pieces, size) }?;
     Ok(pieces)
 }
 

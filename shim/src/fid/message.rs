@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use fabric_sys as sys;
 
-use super::arguments::{Descriptors, Fid, Pieces, Pointer, buffer, gather, gather_room, room};
+use super::arguments::{Descriptors, Fid, Pointer, Vector, buffer, room};
 use super::slot::Slot;
 use crate::entry::{entries, input};
 use crate::{Buffer, Context, Endpoint, FabricAddress, Flags, Message, Receive, Result};
@@ -75,22 +75,29 @@ macro_rules! family {
                     fid: Fid, iov: *const sys::iovec, desc: Descriptors, count: usize, source: u64,
                     $($tag: u64, $ignore: u64,)? context: Pointer,
                 ) -> isize {
-                    let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-                    gather_room(&mut buffers, iov, desc, count)?;
+                    let slot = Slot::<E>::of(fid);
                     let flags = slot.head.presets.default_receive($tagged);
-                    slot.post_receive(&buffers, source, optional!($($tag)?), optional!($($ignore)?), flags, context)
+                    Vector(iov, desc, count).post::<true>(
+                        #[inline(always)]
+                        move |buffers| {
+                            let (tag, ignore) = (optional!($($tag)?), optional!($($ignore)?));
+                            slot.post_receive(buffers, source, tag, ignore, flags, context).map(drop)
+                        },
+                    )
                 }
 
                 fn recvmsg<E>(fid: Fid, msg: *const sys::$message, flags: u64) -> isize {
-                    let (slot, msg, mut buffers) = (Slot::<E>::of(fid), input(msg)?, Pieces::new());
-                    // A discard ignores its buffers.
-                    if !($tagged && flags & sys::FI_DISCARD != 0) {
-                        gather_room(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count)?;
-                    }
-                    let (tag, ignore) = (optional!($(msg.$tag)?), optional!($(msg.$ignore)?));
-                    let (buffers, source) = (&buffers[..], msg.addr);
+                    let (slot, msg) = (Slot::<E>::of(fid), input(msg)?);
                     let flags = slot.head.presets.given_receive(flags, $tagged)?;
-                    slot.post_receive(buffers, source, tag, ignore, flags, msg.context)
+                    // A discard ignores its buffers.
+                    let count = if flags.contains(Flags::DISCARD) { 0 } else { msg.iov_count };
+                    Vector(msg.msg_iov, msg.desc, count).post::<true>(
+                        #[inline(always)]
+                        move |buffers| {
+                            let (tag, ignore) = (optional!($(msg.$tag)?), optional!($(msg.$ignore)?));
+                            slot.post_receive(buffers, msg.addr, tag, ignore, flags, msg.context).map(drop)
+                        },
+                    )
                 }
 
                 fn send<E>(
@@ -129,17 +136,23 @@ macro_rules! family {
                     fid: Fid, iov: *const sys::iovec, desc: Descriptors, count: usize, peer: u64,
                     $($tag: u64,)? context: Pointer,
                 ) -> isize {
-                    let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-                    gather(&mut buffers, iov, desc, count, 1)?;
-                    let tag = optional!($($tag)?);
-                    slot.post_send(&buffers, peer, tag, 0, slot.head.presets.default_transmit(), context)
+                    let slot = Slot::<E>::of(fid);
+                    let flags = slot.head.presets.default_transmit();
+                    Vector(iov, desc, count).post::<false>(
+                        #[inline(always)]
+                        move |buffers| slot.post_send(buffers, peer, optional!($($tag)?), 0, flags, context).map(drop),
+                    )
                 }
 
                 fn sendmsg<E>(fid: Fid, msg: *const sys::$message, flags: u64) -> isize {
-                    let (slot, msg, mut buffers) = (Slot::<E>::of(fid), input(msg)?, Pieces::new());
-                    gather(&mut buffers, msg.msg_iov, msg.desc, msg.iov_count, 1)?;
-                    let (tag, presets) = (optional!($(msg.$tag)?), &slot.head.presets);
-                    slot.post_send(&buffers, msg.addr, tag, msg.data, presets.given_transmit(flags)?, msg.context)
+                    let (slot, msg) = (Slot::<E>::of(fid), input(msg)?);
+                    let flags = slot.head.presets.given_transmit(flags)?;
+                    Vector(msg.msg_iov, msg.desc, msg.iov_count).post::<false>(
+                        #[inline(always)]
+                        move |buffers| {
+                            slot.post_send(buffers, msg.addr, optional!($(msg.$tag)?), msg.data, flags, msg.context).map(drop)
+                        },
+                    )
                 }
             );
         }

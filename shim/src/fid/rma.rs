@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use fabric_sys as sys;
 
-use super::arguments::{Descriptors, Fid, Pieces, Pointer, buffer, gather, short_array, total_len};
+use super::arguments::{Descriptors, Fid, Pointer, Vector, buffer, short_array, total_len};
 use super::slot::Slot;
 use crate::entry::{entries, input};
 use crate::{Buffer, Context, Endpoint, FabricAddress, Flags, RemoteSpan, Result, Rma};
@@ -66,15 +66,24 @@ impl<E: Endpoint> Slot<E> {
 }
 
 /// # Safety
-/// `msg` is null or valid for `'a`.
+/// `msg` is null or valid.
 #[inline(always)]
-unsafe fn read_message<'a>(msg: *const sys::fi_msg_rma, buffers: &'a mut Pieces, flags: Flags) -> Result<Rma<'a>> {
+unsafe fn post_message(
+    msg: *const sys::fi_msg_rma,
+    flags: Flags,
+    post: impl FnOnce(Rma<'_>) -> Result<()> + Copy,
+) -> Result<isize> {
     // SAFETY: the caller's promise; `RemoteSpan` has the layout of `fi_rma_iov`.
     unsafe {
         let msg = input(msg)?;
-        gather(buffers, msg.msg_iov, msg.desc, msg.iov_count, 1)?;
-        let remote = short_array(msg.rma_iov.cast(), msg.rma_iov_count)?;
-        Ok(Rma { buffers, peer: msg.addr, remote, data: msg.data, flags, context: Context(msg.context as usize) })
+        Vector(msg.msg_iov, msg.desc, msg.iov_count).post::<false>(
+            #[inline(always)]
+            move |buffers| {
+                let (remote, context) =
+                    (short_array(msg.rma_iov.cast(), msg.rma_iov_count)?, Context(msg.context as usize));
+                post(Rma { buffers, peer: msg.addr, remote, data: msg.data, flags, context })
+            },
+        )
     }
 }
 
@@ -102,15 +111,21 @@ entries!(
         key: u64,
         context: Pointer,
     ) -> isize {
-        let mut buffers = Pieces::new();
-        gather(&mut buffers, iov, desc, count, 1)?;
-        Slot::<E>::of(fid).post_read(&buffers, Target { peer, address, key }, context)
+        let slot = Slot::<E>::of(fid);
+        Vector(iov, desc, count).post::<false>(
+            #[inline(always)]
+            move |buffers| slot.post_read(buffers, Target { peer, address, key }, context).map(drop),
+        )
     }
 
     fn readmsg<E>(fid: Fid, msg: *const sys::fi_msg_rma, flags: u64) -> isize {
-        let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-        let flags = slot.head.presets.given_access(flags)? - WRITE_ONLY;
-        slot.endpoint.read(read_message(msg, &mut buffers, flags)?).map(|()| 0)
+        let slot = Slot::<E>::of(fid);
+        post_message(
+            msg,
+            slot.head.presets.given_access(flags)? - WRITE_ONLY,
+            #[inline(always)]
+            move |rma| slot.endpoint.read(rma),
+        )
     }
 
     fn write<E>(
@@ -174,14 +189,21 @@ entries!(
         key: u64,
         context: Pointer,
     ) -> isize {
-        let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-        gather(&mut buffers, iov, desc, count, 1)?;
-        slot.post_write(&buffers, Target { peer, address, key }, 0, slot.head.presets.default_transmit(), context)
+        let slot = Slot::<E>::of(fid);
+        let flags = slot.head.presets.default_transmit();
+        Vector(iov, desc, count).post::<false>(
+            #[inline(always)]
+            move |buffers| slot.post_write(buffers, Target { peer, address, key }, 0, flags, context).map(drop),
+        )
     }
 
     fn writemsg<E>(fid: Fid, msg: *const sys::fi_msg_rma, flags: u64) -> isize {
-        let (slot, mut buffers) = (Slot::<E>::of(fid), Pieces::new());
-        let flags = slot.head.presets.given_access(flags)?;
-        slot.endpoint.write(read_message(msg, &mut buffers, flags)?).map(|()| 0)
+        let slot = Slot::<E>::of(fid);
+        post_message(
+            msg,
+            slot.head.presets.given_access(flags)?,
+            #[inline(always)]
+            move |rma| slot.endpoint.write(rma),
+        )
     }
 );
