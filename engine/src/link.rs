@@ -10,9 +10,10 @@ use std::time::Duration;
 use shim::{Buffer, Fault, RemoteSpan, Result};
 
 use crate::Address;
+use crate::memory::copy::CopyFailed;
 
 /// One peer on one link. Ids are small and reused, so a link keeps its own state in a vector.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PeerId(pub u32);
 
 impl PeerId {
@@ -30,9 +31,25 @@ pub struct Token {
     pub id: u32,
 }
 
-/// The link has no room for this now. It took nothing, and will have room after some `poll`.
+/// Why a link took no part of some work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Busy;
+pub enum NotTaken {
+    /// It has no room now, and will have after some `poll`.
+    Busy,
+    /// The [`Fill`] failed.
+    Unfilled,
+}
+pub use NotTaken::Busy;
+
+impl From<CopyFailed> for NotTaken {
+    fn from(_: CopyFailed) -> Self {
+        Self::Unfilled
+    }
+}
+
+/// Writes some work's bytes where they will be sent from.
+pub trait Fill: FnOnce(&mut [u8]) -> Result<(), CopyFailed> {}
+impl<F: FnOnce(&mut [u8]) -> Result<(), CopyFailed>> Fill for F {}
 
 /// The keys of registered memory. They are 64 bits wide so that one can name it on two cards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -166,31 +183,29 @@ pub trait Link: Send + 'static {
     fn close(&mut self, peer: PeerId);
 
     /// Sends one packet: the `len` bytes that `fill` writes, then `attached`.
-    fn send(
-        &mut self,
-        post: Post,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        attached: Option<Segment>,
-    ) -> Result<(), Busy>;
+    fn send(&mut self, post: Post, len: usize, fill: impl Fill, attached: Option<Segment>) -> Result<(), NotTaken>;
 
     /// Registers a buffer that has no usable descriptor, or any buffer if `CARD` is false.
     fn pin(&mut self, peer: PeerId, buffer: Buffer, purpose: Purpose) -> Result<Pin>;
     /// Fills `local` from `remote`, which has the same length. An empty segment has no valid key.
-    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy>;
+    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), NotTaken>;
     /// The reverse of `read`. With `data`, the peer gets [`Events::written`].
-    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), Busy>;
+    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), NotTaken>;
     /// As `write`, from a copy that `fill` makes at once. It is no longer than a packet.
     fn write_copy(
         &mut self,
         post: Post,
-        fill: impl FnOnce(&mut [u8]),
+        fill: impl Fill,
         remote: RemoteSpan,
         data: Option<u32>,
-    ) -> Result<(), Busy>;
+    ) -> Result<(), NotTaken>;
 
     /// Starts whatever was posted with `more`.
     fn flush(&mut self);
+    /// Comes before each `poll`, which is skipped if this gives false. It then does `flush`'s work.
+    fn may_have_events(&mut self) -> bool {
+        true
+    }
     /// Does a bounded amount of work. It must be very cheap when there is none.
     fn poll(&mut self, events: &mut impl Events);
 

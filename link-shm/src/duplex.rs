@@ -81,7 +81,12 @@ impl<M: Deref<Target = Shared> + Clone> Duplex<M> {
     /// Sends the `len` bytes that `fill` writes, and any payload that the writer's `reserve` took.
     /// That or `has_room` must have agreed.
     #[inline(always)]
-    pub fn send(&mut self, len: usize, fill: impl FnOnce(&mut [u8]), payload_len: usize) -> Sent {
+    pub fn send<E>(
+        &mut self,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+        payload_len: usize,
+    ) -> Result<Sent, E> {
         let Some(writer) = &mut self.writer else { unreachable!() };
         let is_letter = self.turn == Turn::Ours && len <= INLINE && payload_len == 0;
         let mailbox = if is_letter { self.mailbox.as_ref().map(|memory| &memory.mailbox.0) } else { None };
@@ -90,7 +95,7 @@ impl<M: Deref<Target = Shared> + Clone> Duplex<M> {
             Some(mailbox) => unsafe { mailbox.bytes.span(0, len) },
             None => writer.space(len, payload_len),
         };
-        space.write(fill);
+        space.write(fill)?;
         match mailbox {
             Some(mailbox) => {
                 mailbox.stamp.store(stamp(writer.sent()) | self.our_mark | len as u32, Release);
@@ -99,7 +104,7 @@ impl<M: Deref<Target = Shared> + Clone> Duplex<M> {
             }
             None => writer.commit(len, payload_len),
         }
-        writer.announce()
+        Ok(writer.announce())
     }
 
     #[inline(always)]

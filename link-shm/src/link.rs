@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use engine::{Address, Busy, Events, Limits, Link, PeerId, Pin, Post, Purpose, Segment};
+use engine::{Address, Busy, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment};
 use foldhash::HashMap;
 use shim::{Buffer, Error, Fault, RemoteSpan, Result};
 use slab::Slab;
@@ -126,7 +126,7 @@ impl ShmLink {
         &mut self,
         number: usize,
         write: impl FnOnce(&mut Writer<Mapping<Shared>>, &mut Budget) -> Result<R, Refusal>,
-    ) -> Result<R, Busy> {
+    ) -> Result<R, NotTaken> {
         if self.neighbours.get(number).ok_or(Busy)?.rings.writer.is_none() {
             self.offer_ring(number);
         }
@@ -142,7 +142,7 @@ impl ShmLink {
 
     /// Makes room for a packet, and puts `payload` in its place behind the first `len` bytes.
     #[inline(never)]
-    fn make_room(&mut self, number: usize, len: usize, payload: Buffer) -> Result<&mut Neighbour, Busy> {
+    fn make_room(&mut self, number: usize, len: usize, payload: Buffer) -> Result<&mut Neighbour, NotTaken> {
         // SAFETY: an attached segment is valid until the send is over.
         let payload = unsafe { crate::loan::bytes(payload) };
         self.with_writer(number, |writer, budget| writer.reserve(len, payload, budget))?;
@@ -342,20 +342,14 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn send(
-        &mut self,
-        post: Post,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        attached: Option<Segment>,
-    ) -> Result<(), Busy> {
+    fn send(&mut self, post: Post, len: usize, fill: impl Fill, attached: Option<Segment>) -> Result<(), NotTaken> {
         let number = self.route(post.peer);
         let payload = attached.map_or(Buffer::EMPTY, |segment| segment.buffer);
         let neighbour = match self.neighbours.get_mut(number) {
             Some(neighbour) if attached.is_none() && neighbour.rings.has_room(len) => neighbour,
             _ => self.make_room(number, len, payload)?,
         };
-        if neighbour.rings.send(len, fill, payload.len()) == Sent::RingBell {
+        if neighbour.rings.send(len, fill, payload.len())? == Sent::RingBell {
             self.ring_bell(number);
         }
         Ok(())
@@ -369,7 +363,7 @@ impl Link for ShmLink {
         Ok(self.loans.lend(self.route(peer), buffer))
     }
 
-    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy> {
+    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), NotTaken> {
         let number = self.route(post.peer);
         self.neighbours.get_mut(number).ok_or(Busy)?.transfers.start(post, local.buffer, remote);
         self.transferring.insert(number);
@@ -379,11 +373,11 @@ impl Link for ShmLink {
         Ok(())
     }
 
-    fn write(&mut self, _: Post, _: Segment, _: RemoteSpan, _: Option<u32>) -> Result<(), Busy> {
+    fn write(&mut self, _: Post, _: Segment, _: RemoteSpan, _: Option<u32>) -> Result<(), NotTaken> {
         unreachable!("this link offers no writes")
     }
 
-    fn write_copy(&mut self, _: Post, _: impl FnOnce(&mut [u8]), _: RemoteSpan, _: Option<u32>) -> Result<(), Busy> {
+    fn write_copy(&mut self, _: Post, _: impl Fill, _: RemoteSpan, _: Option<u32>) -> Result<(), NotTaken> {
         unreachable!("this link offers no writes")
     }
 

@@ -67,7 +67,7 @@ impl Span<'_> {
     }
 
     #[inline(always)]
-    pub fn write(self, fill: impl FnOnce(&mut [u8])) {
+    pub fn write<R>(self, fill: impl FnOnce(&mut [u8]) -> R) -> R {
         // SAFETY: we hold these bytes.
         fill(unsafe { std::slice::from_raw_parts_mut(self.start, self.len) })
     }

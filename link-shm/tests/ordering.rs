@@ -56,9 +56,9 @@ mod primitive {
             read(&self.bytes.lock().unwrap()[self.range])
         }
 
-        pub fn write(self, fill: impl FnOnce(&mut [u8])) {
+        pub fn write<R>(self, fill: impl FnOnce(&mut [u8]) -> R) -> R {
             self.pages.iter().for_each(|page| page.with_mut(|_| ()));
-            fill(&mut self.bytes.lock().unwrap()[self.range]);
+            fill(&mut self.bytes.lock().unwrap()[self.range])
         }
 
         pub fn claim(self) {
@@ -135,7 +135,11 @@ fn send(side: &mut Side, budget: &mut Budget, len: usize, byte: u8) -> Sent {
     while !side.has_room(len) && side.writer.as_mut().unwrap().reserve(len, &[], budget).is_err() {
         yield_now();
     }
-    let sent = side.send(len, |bytes| bytes.fill(byte), 0);
+    let fill = |bytes: &mut [u8]| {
+        bytes.fill(byte);
+        Ok::<_, std::convert::Infallible>(())
+    };
+    let Ok(sent) = side.send(len, fill, 0);
     if len > ring::INLINE {
         side.writer.as_mut().unwrap().prepare(len, budget);
     }

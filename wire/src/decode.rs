@@ -5,20 +5,6 @@ use zerocopy::FromBytes;
 use crate::header::*;
 use crate::numbers::{RAW_ADDRESS_LEN, VERSION, flag, kind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Malformed {
-    #[error("it ends inside its header")]
-    Short,
-    #[error("it is of protocol version {0}, not 4")]
-    Version(u8),
-    #[error("its type, {0}, is unknown")]
-    Kind(u8),
-    #[error("it lists more than {MAX_SPANS} spans")]
-    Spans,
-}
-
-type Result<T> = std::result::Result<T, Malformed>;
-
 /// A whole message in one packet that wants no receipt: the common case, kept small.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Eager<'a> {
@@ -38,7 +24,7 @@ pub struct Sender<'a> {
 
 /// Who a packet says that it is from, if it says.
 pub fn sender(bytes: &[u8]) -> Option<Sender<'_>> {
-    let identity = parse(bytes).ok()?.identity;
+    let identity = parse(bytes)?.identity;
     let address = if let Identity::Address(address) = identity { Some(&address[..]) } else { None };
     Some(Sender { connection_id: identity.connection_id()?, address })
 }
@@ -48,53 +34,51 @@ pub fn sender(bytes: &[u8]) -> Option<Sender<'_>> {
 pub fn parse_eager(bytes: &[u8]) -> Option<Eager<'_>> {
     const TAGGED: u32 = 1;
     const FIXED: u32 = 0xffff & !TAGGED | (flag::RAW_ADDRESS as u32) << 16;
-    // Not through `Input`, whose results the compiler takes apart byte by byte.
-    let (head, mut payload) = bytes.split_first_chunk::<8>()?;
-    let [base, id] = [head.first_chunk()?, head.last_chunk()?].map(|word| u32::from_le_bytes(*word));
+    let mut input = Input(bytes);
+    let (base, id) = (input.u32()?, input.u32()?);
     if base & FIXED != u32::from(kind::EAGER_MESSAGE) | u32::from(VERSION) << 8 {
         return None;
     }
     let has = |flag: u16| base & u32::from(flag) << 16 != 0;
-    let tag = optional(&mut payload, base & TAGGED != 0)?.map(|field| u64::from_le_bytes(*field));
-    let cq_data = optional(&mut payload, has(flag::CQ_DATA))?.map(|field| u64::from_le_bytes(*field));
-    let connection_id = optional(&mut payload, has(flag::CONNECTION_ID))?.map(|field| u32::from_le_bytes(*field));
-    Some(Eager { id, tag, cq_data, connection_id, payload })
+    let (tag, cq_data) = (input.u64_if(base & TAGGED != 0)?, input.u64_if(has(flag::CQ_DATA))?);
+    let connection_id = if has(flag::CONNECTION_ID) { Some(input.u32()?) } else { None };
+    Some(Eager { id, tag, cq_data, connection_id, payload: input.0 })
 }
 
-/// Takes a field off the front if it is `present`. The outer `None` says that it is cut short.
+/// `None` if the packet is of another version or an unknown type, is cut short, or lists too many spans.
+pub fn parse(bytes: &[u8]) -> Option<Packet<'_>> {
+    parse_with(bytes, |packet| packet)
+}
+
+/// As [`parse`]. If `take` inlines, each kind of packet gets its own copy, and no header is put in memory.
 #[inline(always)]
-fn optional<'a, const N: usize>(bytes: &mut &'a [u8], present: bool) -> Option<Option<&'a [u8; N]>> {
-    if !present {
-        return Some(None);
-    }
-    let field;
-    (field, *bytes) = bytes.split_first_chunk()?;
-    Some(Some(field))
-}
-
-#[inline]
-pub fn parse(bytes: &[u8]) -> Result<Packet<'_>> {
+pub fn parse_with<'a, T>(bytes: &'a [u8], take: impl FnOnce(Packet<'a>) -> T) -> Option<T> {
     let mut input = Input(bytes);
     let base = input.u32()?;
     let (kind, version, flags) = (base as u8, (base >> 8) as u8, (base >> 16) as u16);
-    if version != VERSION {
-        return Err(Malformed::Version(version));
+    macro_rules! take {
+        ($family:ident) => {{
+            let (header, identity) = $family(kind, flags, &mut input)?;
+            Some(take(Packet { header, identity, payload: input.0 }))
+        }};
     }
-    let (header, identity) = match kind {
-        ..kind::EAGER_MESSAGE => reply(kind, flags, &mut input)?,
+    match kind {
+        _ if version != VERSION => None,
+        kind::CTS_DATA => take!(data),
+        kind::READ_RESPONSE | kind::ATOMIC_RESPONSE => take!(response),
+        ..kind::EAGER_MESSAGE => take!(control),
         kind::EAGER_WRITE
         | kind::CTS_WRITE
         | kind::READ_WRITE
         | kind::RECEIPTED_EAGER_WRITE
-        | kind::RECEIPTED_CTS_WRITE => write(kind, flags, &mut input)?,
-        kind::SHORT_READ | kind::CTS_READ => read(kind, flags, &mut input)?,
-        kind::WRITE_ATOMIC..=kind::COMPARE_ATOMIC | kind::RECEIPTED_WRITE_ATOMIC => atomic(kind, flags, &mut input)?,
-        _ => message(kind, flags, &mut input)?,
-    };
-    Ok(Packet { header, identity, payload: input.0 })
+        | kind::RECEIPTED_CTS_WRITE => take!(write),
+        kind::SHORT_READ | kind::CTS_READ => take!(read),
+        kind::WRITE_ATOMIC..=kind::COMPARE_ATOMIC | kind::RECEIPTED_WRITE_ATOMIC => take!(atomic),
+        _ => take!(message),
+    }
 }
 
-type Parsed<'a> = Result<(Header<'a>, Identity<'a>)>;
+type Parsed<'a> = Option<(Header<'a>, Identity<'a>)>;
 
 #[inline(always)]
 fn message<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
@@ -124,14 +108,14 @@ fn message<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
             let (offset, runt) = if untagged == kind::RUNT_MESSAGE { (input.u64()?, input.u64()?) } else { (0, 0) };
             Read { len, send_id, sources: &[], runt, offset }
         }
-        _ => return Err(Malformed::Kind(kind)),
+        _ => return None,
     };
     let tag = input.u64_if(tagged)?;
     let (identity, cq_data) = input.options(flags)?;
     if let Read { sources, .. } = &mut protocol {
         *sources = input.spans(source_count)?;
     }
-    Ok((Header::Message(Message { id, tag, cq_data, protocol }), identity))
+    Some((Header::Message(Message { id, tag, cq_data, protocol }), identity))
 }
 
 #[inline(always)]
@@ -155,7 +139,7 @@ fn write<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
     if let Read { sources, .. } = &mut protocol {
         *sources = input.spans(source_count)?;
     }
-    Ok((Header::Write(Write { targets, cq_data, protocol }), identity))
+    Some((Header::Write(Write { targets, cq_data, protocol }), identity))
 }
 
 #[inline(always)]
@@ -163,7 +147,7 @@ fn read<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
     let (target_count, len, receive_id, window) = (input.u32()?, input.u64()?, input.u32()?, input.u32()?);
     let targets = input.spans(target_count)?;
     let window = (kind == kind::CTS_READ).then_some(window);
-    Ok((Header::Read(Read { targets, len, receive_id, window }), input.options(flags)?.0))
+    Some((Header::Read(Read { targets, len, receive_id, window }), input.options(flags)?.0))
 }
 
 #[inline(always)]
@@ -177,49 +161,42 @@ fn atomic<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
     };
     let targets = input.spans(target_count)?;
     let (identity, cq_data) = input.options(flags)?;
-    Ok((Header::Atomic(Atomic { id, targets, datatype, op, cq_data, reply }), identity))
+    Some((Header::Atomic(Atomic { id, targets, datatype, op, cq_data, reply }), identity))
 }
 
 /// The payload's length is always the rest of the packet, so the fields that repeat it are skipped.
 #[inline(always)]
-fn reply<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
-    let named = flags & flag::CONNECTION_ID != 0;
-    let (header, connection) = match kind {
-        kind::CTS_DATA => {
-            let (receive_id, _len, offset) = (input.u32()?, input.u64()?, input.u64()?);
-            (Header::Data { receive_id, offset }, input.padded_u32_if(named)?.unwrap_or(0))
-        }
-        kind::READ_RESPONSE => {
-            let (connection, receive_id, send_id, _len) = (input.u32()?, input.u32()?, input.u32()?, input.u64()?);
-            (Header::ReadResponse { receive_id, send_id }, connection)
-        }
-        kind::ATOMIC_RESPONSE => {
-            let (connection, receive_id, _len) = (input.padded_u32()?, input.u32()?, input.u64()?);
-            (Header::AtomicResponse { receive_id }, connection)
-        }
-        _ => {
-            let (control, connection) = control(kind, flags, input)?;
-            (Header::Control(control), connection)
-        }
-    };
-    Ok((header, if named { Identity::Connection(connection) } else { Identity::Anonymous }))
+fn data<'a>(_kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
+    let (receive_id, _len, offset) = (input.u32()?, input.u64()?, input.u64()?);
+    let connection = input.padded_u32_if(flags & flag::CONNECTION_ID != 0)?;
+    Some((Header::Data { receive_id, offset }, connection.map_or(Identity::Anonymous, Identity::Connection)))
 }
 
 #[inline(always)]
-fn control(kind: u8, flags: u16, input: &mut Input<'_>) -> Result<(Control, u32)> {
-    match kind {
+fn response<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
+    let (connection, first, second, _len) = (input.u32()?, input.u32()?, input.u32()?, input.u64()?);
+    let header = match kind {
+        kind::READ_RESPONSE => Header::ReadResponse { receive_id: first, send_id: second },
+        _ => Header::AtomicResponse { receive_id: second },
+    };
+    Some((header, replier(flags, connection)))
+}
+
+#[inline(always)]
+fn control<'a>(kind: u8, flags: u16, input: &mut Input<'a>) -> Parsed<'a> {
+    let (control, connection) = match kind {
         kind::HANDSHAKE => {
             let words = (input.u32()? as usize).saturating_sub(3);
             let features = Features::from_bits_retain(Input(input.take(words * 8)?).u64().unwrap_or(0));
             let connection = input.padded_u32_if(flags & flag::CONNECTION_ID != 0)?.unwrap_or(0);
             input.u64_if(flags & flag::HOST_ID != 0)?;
             let device_version = input.padded_u32_if(flags & flag::DEVICE_VERSION != 0)?.unwrap_or(0);
-            Ok((Control::Handshake(Handshake { features, device_version }), connection))
+            (Control::Handshake(Handshake { features, device_version }), connection)
         }
         kind::CTS => {
             let (connection, send_id, receive_id, window) = (input.u32()?, input.u32()?, input.u32()?, input.u64()?);
             let for_read = flags & flag::CTS_FOR_READ != 0;
-            Ok((Control::ClearToSend { send_id, receive_id, window, for_read }, connection))
+            (Control::ClearToSend { send_id, receive_id, window, for_read }, connection)
         }
         kind::END_OF_READ | kind::READ_NACK | kind::RECEIPT | kind::ABORT => {
             let (first, second, connection) = (input.u32()?, input.u32()?, input.u32()?);
@@ -237,66 +214,76 @@ fn control(kind: u8, flags: u16, input: &mut Input<'_>) -> Result<(Control, u32)
                     Control::Abort { transfer, errno: second }
                 }
             };
-            Ok((control, connection))
+            (control, connection)
         }
-        _ => Err(Malformed::Kind(kind)),
-    }
+        _ => return None,
+    };
+    Some((Header::Control(control), replier(flags, connection)))
 }
 
+/// A reply's field for the connection id is padding unless a flag says otherwise.
+#[inline(always)]
+fn replier(flags: u16, connection: u32) -> Identity<'static> {
+    if flags & flag::CONNECTION_ID != 0 { Identity::Connection(connection) } else { Identity::Anonymous }
+}
+
+/// Each reader gives `None` if the packet ends first.
 struct Input<'a>(&'a [u8]);
 
 impl<'a> Input<'a> {
     #[inline(always)]
-    fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.0.split_off(..len).ok_or(Malformed::Short)
+    fn take(&mut self, len: usize) -> Option<&'a [u8]> {
+        self.0.split_off(..len)
     }
 
     #[inline(always)]
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        self.take(N)?.first_chunk().copied().ok_or(Malformed::Short)
+    fn array<const N: usize>(&mut self) -> Option<&'a [u8; N]> {
+        let field;
+        (field, self.0) = self.0.split_first_chunk()?;
+        Some(field)
     }
 
     #[inline(always)]
-    fn u32(&mut self) -> Result<u32> {
-        self.array().map(u32::from_le_bytes)
+    fn u32(&mut self) -> Option<u32> {
+        Some(u32::from_le_bytes(*self.array()?))
     }
 
     #[inline(always)]
-    fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_le_bytes)
+    fn u64(&mut self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.array()?))
     }
 
     #[inline(always)]
-    fn u64_if(&mut self, present: bool) -> Result<Option<u64>> {
-        if present { self.u64().map(Some) } else { Ok(None) }
+    fn u64_if(&mut self, present: bool) -> Option<Option<u64>> {
+        if present { self.u64().map(Some) } else { Some(None) }
     }
 
     /// A word, and four bytes after it that do not matter.
     #[inline(always)]
-    fn padded_u32(&mut self) -> Result<u32> {
-        Ok(self.u64()? as u32)
+    fn padded_u32(&mut self) -> Option<u32> {
+        Some(self.u64()? as u32)
     }
 
     #[inline(always)]
-    fn padded_u32_if(&mut self, present: bool) -> Result<Option<u32>> {
-        if present { self.padded_u32().map(Some) } else { Ok(None) }
+    fn padded_u32_if(&mut self, present: bool) -> Option<Option<u32>> {
+        if present { self.padded_u32().map(Some) } else { Some(None) }
     }
 
     #[inline(always)]
-    fn spans(&mut self, count: u32) -> Result<&'a [Span]> {
+    fn spans(&mut self, count: u32) -> Option<&'a [Span]> {
         if count as usize > MAX_SPANS {
-            return Err(Malformed::Spans);
+            return None;
         }
-        <[Span]>::ref_from_bytes(self.take(count as usize * size_of::<Span>())?).map_err(|_| Malformed::Short)
+        <[Span]>::ref_from_bytes(self.take(count as usize * size_of::<Span>())?).ok()
     }
 
     /// A request's optional headers (section 3.1).
     #[inline(always)]
-    fn options(&mut self, flags: u16) -> Result<(Identity<'a>, Option<u64>)> {
+    fn options(&mut self, flags: u16) -> Option<(Identity<'a>, Option<u64>)> {
         let mut identity = Identity::Anonymous;
         if flags & flag::RAW_ADDRESS != 0 {
             let len = self.u32()? as usize;
-            identity = Identity::Address(self.take(len)?.first_chunk::<RAW_ADDRESS_LEN>().ok_or(Malformed::Short)?);
+            identity = Identity::Address(self.take(len)?.first_chunk::<RAW_ADDRESS_LEN>()?);
         }
         let cq_data = self.u64_if(flags & flag::CQ_DATA != 0)?;
         if flags & flag::CONNECTION_ID != 0 {
@@ -305,6 +292,6 @@ impl<'a> Input<'a> {
                 identity = Identity::Connection(id);
             }
         }
-        Ok((identity, cq_data))
+        Some((identity, cq_data))
     }
 }

@@ -81,7 +81,7 @@ impl Message<'_> {
         }
         out.options(identity, self.cq_data);
         if let Read { sources, .. } = self.protocol {
-            out.bytes(sources.as_bytes());
+            out.spans(sources);
         }
     }
 }
@@ -103,9 +103,9 @@ impl Write<'_> {
             Cts { len, send_id, .. } => out.u64(len).u32(send_id).u32(CREDIT_REQUEST),
             Read { len, send_id, sources } => out.u64(len).u32(send_id).count(sources),
         };
-        out.bytes(self.targets.as_bytes()).options(identity, self.cq_data);
+        out.spans(self.targets).options(identity, self.cq_data);
         if let Read { sources, .. } = self.protocol {
-            out.bytes(sources.as_bytes());
+            out.spans(sources);
         }
     }
 }
@@ -116,7 +116,7 @@ impl Read<'_> {
         let kind = if self.window.is_some() { kind::CTS_READ } else { kind::SHORT_READ };
         out.request(kind, 0, identity, None).count(self.targets).u64(self.len).u32(self.receive_id);
         // Upstream takes a short read's window from what the protocol's text calls padding.
-        out.u32(self.window.unwrap_or(self.len as u32)).bytes(self.targets.as_bytes()).options(identity, None);
+        out.u32(self.window.unwrap_or(self.len as u32)).spans(self.targets).options(identity, None);
     }
 }
 
@@ -130,7 +130,7 @@ impl Atomic<'_> {
             AtomicReply::Compare { receive_id } => (kind::COMPARE_ATOMIC, receive_id),
         };
         out.request(kind, flag::ATOMIC, identity, self.cq_data).u32(self.id).count(self.targets);
-        out.u32(self.datatype).u32(self.op).u32(reply_id).bytes(self.targets.as_bytes());
+        out.u32(self.datatype).u32(self.op).u32(reply_id).spans(self.targets);
         out.options(identity, self.cq_data);
     }
 }
@@ -186,6 +186,15 @@ trait Output: Sized {
     #[inline(always)]
     fn count(&mut self, spans: &[Span]) -> &mut Self {
         self.u32(spans.len() as u32)
+    }
+
+    /// One at a time, since a list is too short to be worth a call to `memcpy`.
+    #[inline(always)]
+    fn spans(&mut self, spans: &[Span]) -> &mut Self {
+        for span in spans {
+            self.bytes(span.as_bytes());
+        }
+        self
     }
 
     /// A connection id in a field that is padding without one.

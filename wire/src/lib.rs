@@ -11,5 +11,5 @@ mod encode;
 mod header;
 mod numbers;
 
-pub use decode::{Eager, Malformed, Sender, parse, parse_eager, sender};
+pub use decode::{Eager, Sender, parse, parse_eager, parse_with, sender};
 pub use header::*;

@@ -12,7 +12,7 @@ fn encode(header: Header<'_>, identity: Identity<'_>, payload: &[u8]) -> Vec<u8>
 fn check(header: Header<'_>, identity: Identity<'_>, payload: &[u8], hex: &str) {
     let bytes = encode(header, identity, payload);
     assert_eq!(bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), hex.replace(' ', ""));
-    assert_eq!(parse(&bytes), Ok(Packet { header, identity, payload }));
+    assert_eq!(parse(&bytes), Some(Packet { header, identity, payload }));
 }
 
 fn message(tag: Option<u64>, cq_data: Option<u64>, protocol: MessageProtocol<'_>) -> Header<'_> {
@@ -71,7 +71,7 @@ fn whatever_parses_survives_a_round_trip() {
     for _ in 0..300_000 {
         let bytes = random_packet(&mut random);
         let eager = parse_eager(&bytes);
-        let Ok(packet) = parse(&bytes) else {
+        let Some(packet) = parse(&bytes) else {
             assert_eq!(eager, None);
             continue;
         };
@@ -90,7 +90,7 @@ fn whatever_parses_survives_a_round_trip() {
             continue; // An empty runt is written as a plain long read, which has no offset.
         }
         assert!(packet.header.encoded_len(packet.identity) <= MAX_HEADER_LEN);
-        assert_eq!(parse(&encode(packet.header, packet.identity, packet.payload)), Ok(packet));
+        assert_eq!(parse(&encode(packet.header, packet.identity, packet.payload)), Some(packet));
         kinds.insert(bytes[0]);
     }
     assert_eq!(kinds.len(), 36, "{kinds:?}");

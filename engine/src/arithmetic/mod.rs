@@ -10,16 +10,32 @@ use long_double::LongDouble;
 use number::{Complex, Number};
 use shim::AtomicKind;
 
+#[inline(always)]
 pub fn supports(kind: AtomicKind, datatype: fi_datatype, op: fi_op) -> bool {
+    /// For each kind and operation, a bit for each datatype.
+    const SUPPORTED: [[u32; 32]; 3] = {
+        let (mut table, mut index) = ([[0; 32]; 3], 0);
+        while index < 3 * 32 * 32 {
+            let kind = [AtomicKind::Write, AtomicKind::Fetch, AtomicKind::Compare][index / 1024];
+            let (op, datatype) = (index / 32 % 32, index % 32);
+            table[kind as usize][op] |= (is_defined(kind, datatype as _, op as _) as u32) << datatype;
+            index += 1;
+        }
+        table
+    };
+    op | datatype < 32 && SUPPORTED[kind as usize][op as usize % 32] >> datatype & 1 != 0
+}
+
+const fn is_defined(kind: AtomicKind, datatype: fi_datatype, op: fi_op) -> bool {
     let is_integer = matches!(datatype, FI_INT8..=FI_UINT64 | FI_INT128 | FI_UINT128);
     let is_ordered = is_integer || matches!(datatype, FI_FLOAT | FI_DOUBLE | FI_LONG_DOUBLE);
     let is_known = is_ordered || matches!(datatype, FI_FLOAT_COMPLEX | FI_DOUBLE_COMPLEX | FI_LONG_DOUBLE_COMPLEX);
-    let compares = kind == AtomicKind::Compare;
+    let compares = matches!(kind, AtomicKind::Compare);
     match op {
         FI_MIN | FI_MAX => !compares && is_ordered,
         FI_SUM | FI_PROD | FI_LOR | FI_LAND | FI_LXOR | FI_ATOMIC_WRITE => !compares && is_known,
         FI_BOR | FI_BAND | FI_BXOR => !compares && is_integer,
-        FI_ATOMIC_READ => kind == AtomicKind::Fetch && is_known,
+        FI_ATOMIC_READ => matches!(kind, AtomicKind::Fetch) && is_known,
         FI_CSWAP | FI_CSWAP_NE => compares && is_known,
         FI_CSWAP_LE | FI_CSWAP_LT | FI_CSWAP_GE | FI_CSWAP_GT => compares && is_ordered,
         FI_MSWAP => compares && is_integer,
@@ -65,13 +81,8 @@ struct Work<'a> {
 }
 
 #[inline(always)]
-fn elements<T: Number>(bytes: &[u8]) -> impl Iterator<Item = T> {
-    bytes.chunks_exact(size_of::<T>()).map(load)
-}
-
-#[inline(always)]
-fn load<T: Number>(bytes: &[u8]) -> T {
-    T::read_from_bytes(bytes).expect("a chunk is one element")
+fn load<T: Number>(bytes: &[u8], index: usize) -> T {
+    T::read_from_bytes(&bytes[index * size_of::<T>()..][..size_of::<T>()]).expect("that is one element")
 }
 
 /// Each operation gets a loop of its own, which the compiler vectorises.
@@ -117,16 +128,16 @@ impl Work<'_> {
 
     #[inline(always)]
     fn combine<T: Number>(self, update: impl Fn(T, T) -> T) {
-        for (place, operand) in self.target.chunks_exact_mut(size_of::<T>()).zip(elements(self.operand)) {
-            place.copy_from_slice(update(load(place), operand).as_bytes());
-        }
+        Work { compare: self.operand, ..self }.combine_with_comparand(|old, new, _| update(old, new));
     }
 
     #[inline(always)]
     fn combine_with_comparand<T: Number>(self, update: impl Fn(T, T, T) -> T) {
-        let inputs = elements(self.operand).zip(elements(self.compare));
-        for (place, (operand, comparand)) in self.target.chunks_exact_mut(size_of::<T>()).zip(inputs) {
-            place.copy_from_slice(update(load(place), operand, comparand).as_bytes());
+        let len = self.target.len().min(self.operand.len()).min(self.compare.len());
+        let (target, operand, compare) = (&mut self.target[..len], &self.operand[..len], &self.compare[..len]);
+        for index in 0..len / size_of::<T>() {
+            let updated = update(load(target, index), load(operand, index), load(compare, index));
+            target[index * size_of::<T>()..][..size_of::<T>()].copy_from_slice(updated.as_bytes());
         }
     }
 

@@ -7,7 +7,7 @@ fn once<T: Number>(datatype: fi_datatype, op: fi_op, old: T, operand: T, compara
     let mut memory = [&[0xee], old.as_bytes(), &[0xee]].concat();
     apply(datatype, op, &mut memory[1..=size_of::<T>()], operand.as_bytes(), comparand.as_bytes());
     assert_eq!((memory[0], memory[size_of::<T>() + 1]), (0xee, 0xee));
-    load(&memory[1..=size_of::<T>()])
+    load(&memory[1..=size_of::<T>()], 0)
 }
 
 fn number<T: Number>(value: u8) -> T {

@@ -29,9 +29,34 @@ pub struct Cq {
 
 #[derive(Default)]
 struct Staged {
-    entries: VecDeque<Completion>,
+    /// Those from `next` on are unread. A `VecDeque` costs twice as much an entry.
+    entries: Vec<Completion>,
+    next: usize,
     errors: VecDeque<FailedCompletion>,
     reads_without_progress: u32,
+}
+
+impl Staged {
+    fn unread(&self) -> &[Completion] {
+        &self.entries[self.next..]
+    }
+
+    #[cold]
+    fn error_is_next(&self) -> bool {
+        self.unread().first().is_some_and(|entry| entry.flags.contains(FAILED))
+    }
+
+    /// Marks `count` more as read, and says whether any are left.
+    fn advance(&mut self, count: usize) -> bool {
+        self.next += count;
+        if self.next == self.entries.len() {
+            self.entries.clear();
+            self.next = 0;
+        } else if self.next > self.entries.len() / 2 {
+            self.entries.drain(..std::mem::take(&mut self.next));
+        }
+        !self.entries.is_empty()
+    }
 }
 
 impl Cq {
@@ -73,12 +98,7 @@ impl Cq {
     pub(super) fn stage(&self, completion: &Completion) {
         {
             let mut staged = self.staged.lock();
-            // Filled in place. A copy made just after its fields were stored would wait for every
-            // earlier store, such as a packet's to shared memory.
-            staged.entries.push_back(Completion::new(shim::Context(0), Flags::empty()));
-            if let Some(entry) = staged.entries.back_mut() {
-                *entry = *completion;
-            }
+            staged.entries.push(*completion);
             self.has_staged.store(true, Relaxed);
         }
         self.sources.notify();
@@ -88,7 +108,7 @@ impl Cq {
     pub(super) fn stage_error(&self, failed: FailedCompletion) {
         {
             let mut staged = self.staged.lock();
-            staged.entries.push_back(Completion { flags: FAILED, ..failed.completion });
+            staged.entries.push(Completion { flags: FAILED, ..failed.completion });
             staged.errors.push_back(failed);
             self.has_staged.store(true, Relaxed);
         }
@@ -100,18 +120,12 @@ impl Cq {
     fn drain(&self, array: &mut CqArray<'_>) -> bool {
         let staged = &mut *self.staged.lock();
         let room = array.room();
-        while staged.entries.front().is_some_and(|entry| !entry.flags.contains(FAILED) && array.push(entry)) {
-            staged.entries.pop_front();
-        }
-        self.has_staged.store(!staged.entries.is_empty(), Relaxed);
+        let taken =
+            staged.unread().iter().take_while(|entry| !entry.flags.contains(FAILED) && array.push(entry)).count();
+        self.has_staged.store(staged.advance(taken), Relaxed);
         let satisfied = room != 0 && array.room() == 0 && staged.reads_without_progress < READS_WITHOUT_PROGRESS;
         staged.reads_without_progress = if satisfied { staged.reads_without_progress + 1 } else { 0 };
         !satisfied
-    }
-
-    #[cold]
-    fn error_is_next(&self) -> bool {
-        self.staged.lock().entries.front().is_some_and(|entry| entry.flags.contains(FAILED))
     }
 }
 
@@ -127,7 +141,7 @@ impl shim::CompletionQueue for Cq {
             if array.room() != 0 {
                 self.drain(array);
             }
-            if array.room() == room && self.error_is_next() {
+            if array.room() == room && self.staged.lock().error_is_next() {
                 return Err(Error::AVAILABLE);
             }
         }
@@ -148,8 +162,10 @@ impl shim::CompletionQueue for Cq {
     #[cold]
     fn read_error(&self) -> Option<FailedCompletion> {
         let mut staged = self.staged.lock();
-        staged.entries.pop_front_if(|entry| entry.flags.contains(FAILED))?;
-        self.has_staged.store(!staged.entries.is_empty(), Relaxed);
+        if !staged.error_is_next() {
+            return None;
+        }
+        self.has_staged.store(staged.advance(1), Relaxed);
         staged.errors.pop_front()
     }
 

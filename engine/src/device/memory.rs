@@ -9,6 +9,7 @@ use shim::{Buffer, Descriptor, Error, Flags, Info, MemoryRequest, Result, lock};
 
 use super::cuda::{Context, Cuda, Export};
 use crate::memory::Region;
+use crate::memory::copy::CopyFailed;
 use crate::{DomainState, Pin, Segment};
 
 /// Below this, copying through the host costs less than mapping the sender's memory.
@@ -148,9 +149,12 @@ impl DeviceMemory {
     }
 }
 
-/// A failed copy leaves its operation with no data and no way to say so, as a bad host pointer would.
-/// It unwinds, which makes the call that was making progress return an error.
-fn copy(buffer: Buffer, host: u64, by_card: impl FnOnce(&mut dyn Courier, Segment) -> Result<()>, to_host: bool) {
+fn copy(
+    buffer: Buffer,
+    host: u64,
+    by_card: impl FnOnce(&mut dyn Courier, Segment) -> Result<()>,
+    to_host: bool,
+) -> Result<(), CopyFailed> {
     let attempt = || {
         let memory = DeviceMemory::of(&buffer).ok_or(Error::INVALID)?;
         if let Some((domain, segment)) = memory.for_courier(buffer) {
@@ -163,25 +167,29 @@ fn copy(buffer: Buffer, host: u64, by_card: impl FnOnce(&mut dyn Courier, Segmen
         // SAFETY: the two callers pass a slice of the buffer's length, and the buffer is lent for this.
         Ok(unsafe { memory.context(buffer)?.copy(from, to, buffer.len()) }?)
     };
-    if !buffer.is_empty() && attempt().is_err() {
-        panic!("{} bytes of GPU memory at {:#x} cannot be copied", buffer.len(), buffer.address());
+    if buffer.is_empty() {
+        return Ok(());
     }
+    attempt().map_err(|error| {
+        log::warn!("{} bytes of GPU memory at {:#x} cannot be copied: {error}", buffer.len(), buffer.address());
+        CopyFailed
+    })
 }
 
 /// Fills `bytes` from the start of `buffer`, as far as both go.
 #[cold]
 #[inline(never)]
-pub fn fetch(buffer: Buffer, bytes: &mut [u8]) {
+pub fn fetch(buffer: Buffer, bytes: &mut [u8]) -> Result<(), CopyFailed> {
     let (buffer, host) = (buffer.part(0, bytes.len()), bytes.as_mut_ptr().expose_provenance() as u64);
-    copy(buffer, host, |courier, segment| courier.fetch(segment, &mut bytes[..buffer.len()]), true);
+    copy(buffer, host, |courier, segment| courier.fetch(segment, &mut bytes[..buffer.len()]), true)
 }
 
 /// Puts as much of `bytes` as fits at the start of `buffer`.
 #[cold]
 #[inline(never)]
-pub fn deliver(buffer: Buffer, bytes: &[u8]) {
+pub fn deliver(buffer: Buffer, bytes: &[u8]) -> Result<(), CopyFailed> {
     let (buffer, host) = (buffer.part(0, bytes.len()), bytes.as_ptr().expose_provenance() as u64);
-    copy(buffer, host, |courier, segment| courier.deliver(&bytes[..buffer.len()], segment), false);
+    copy(buffer, host, |courier, segment| courier.deliver(&bytes[..buffer.len()], segment), false)
 }
 
 /// Opens GPU memory to another process on this host, if that is allowed and worth it.
@@ -189,6 +197,12 @@ pub fn export(buffer: Buffer) -> Option<Export> {
     let memory = DeviceMemory::of(&buffer).filter(|memory| memory.for_courier(buffer).is_none())?;
     let context = memory.context(buffer).ok().filter(|_| buffer.len() >= SHORTEST_EXPORT)?;
     context.export(buffer.address()).inspect_err(|failure| log::info!("{failure}; copying through the host")).ok()
+}
+
+/// A byte of `export`, which must stay where it is for as long as a link uses the byte.
+pub fn proof_in(export: &mut Export) -> Buffer {
+    // SAFETY: any bytes make an `Export`, and each cursor keeps its own boxed until its work and pins have gone.
+    unsafe { Buffer::new(std::ptr::from_mut(export).cast(), 1, std::ptr::null()) }
 }
 
 /// Fills `buffers` with up to `len` bytes of another process's GPU memory, and returns whether it could.

@@ -10,7 +10,7 @@ mod options;
 
 pub(crate) use cuda::Export;
 pub use memory::Courier;
-pub(crate) use memory::{DeviceMemory, Devices, deliver, export, fetch, import};
+pub(crate) use memory::{DeviceMemory, Devices, deliver, export, fetch, import, proof_in};
 pub(crate) use options::DeviceOptions;
 
 /// What this process can do with GPU memory.

@@ -3,7 +3,7 @@
 pub mod copy;
 mod region;
 
-pub use region::{Region, Regions, Target};
+pub use region::{Admitted, Region, Regions, Target};
 
 use shim::{Buffer, IOV_LIMIT};
 
@@ -12,7 +12,18 @@ pub type Buffers = arrayvec::ArrayVec<Buffer, IOV_LIMIT>;
 
 #[inline(always)]
 pub fn total_len(buffers: &[Buffer]) -> usize {
-    buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len()))
+    match buffers {
+        [buffer] => buffer.len(),
+        _ => buffers.iter().fold(0, |sum, buffer| sum.saturating_add(buffer.len())),
+    }
+}
+
+/// As `extend`, for lists too short to be worth a call.
+#[inline(always)]
+pub fn push_all<P, const N: usize>(list: &mut arrayvec::ArrayVec<P, N>, pieces: impl IntoIterator<Item = P>) {
+    for piece in pieces {
+        list.push(piece);
+    }
 }
 
 /// Hands `pieces` to a slow path. A single one goes as a copy, so that the quick path before it

@@ -1,5 +1,6 @@
 //! Registered memory, and the checks on a peer's access to it.
 
+use std::borrow::Borrow;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -8,7 +9,7 @@ use foldhash::HashMap;
 use shim::{Buffer, Descriptor, Error, Flags, IOV_LIMIT, MemoryRequest, Result, Tally};
 use wire::Span;
 
-use super::Buffers;
+use super::{Buffers, push_all};
 use crate::completion::Counter;
 use crate::device::DeviceMemory;
 use crate::{DomainState, Keys, Lock, Pin, downcast};
@@ -153,22 +154,46 @@ impl Regions {
         }
     }
 
-    /// Checks the keys, bounds and rights of a peer's request for `len` bytes in all.
-    #[inline]
-    pub(crate) fn check(&self, spans: &[Span], access: Flags, len: usize) -> Result<Target<&Arc<Region>>> {
-        let mut target = Target { buffers: Buffers::new(), regions: ArrayVec::new() };
-        for span in spans {
-            let (address, len, key) = (span.address.get(), span.len.get(), span.key.get());
-            let region = self.by_key.get(&key);
-            match region.filter(|region| region.access.contains(access)).and_then(|region| region.part(address, len)) {
-                Some(buffer) => target.buffers.push(buffer),
-                // As on InfiniBand, an access to no bytes needs no key.
-                None if len == 0 => continue,
-                None => return Err(refuse(span, access, region)),
-            }
-            target.regions.extend(region);
+    /// Checks the keys, bounds and rights of a peer's request for `len` bytes in all, and then has
+    /// `use_it` work on the memory.
+    #[inline(always)]
+    pub(crate) fn admit<T>(
+        &self,
+        spans: &[Span],
+        access: Flags,
+        len: usize,
+        use_it: impl FnOnce(Admitted<'_>) -> Result<T>,
+    ) -> Result<T> {
+        // The usual single span gets its own copy of `use_it`, with no lists in memory.
+        if let [span] = spans
+            && len != 0
+            && span.len.get() == len as u64
+        {
+            let (buffer, region) = self.find(span, access)?;
+            return use_it(Admitted { buffers: &[buffer], regions: &[region] });
         }
-        if super::total_len(&target.buffers) == len { Ok(target) } else { Err(Error::INVALID) }
+        let (mut buffers, mut regions) = (Buffers::new(), ArrayVec::<_, IOV_LIMIT>::new());
+        // As on InfiniBand, an access to no bytes needs no key.
+        for span in spans.iter().filter(|span| span.len.get() != 0 || self.look_up(span, access).is_some()) {
+            let (buffer, region) = self.find(span, access)?;
+            buffers.push(buffer);
+            regions.push(region);
+        }
+        if super::total_len(&buffers) != len {
+            return Err(Error::INVALID);
+        }
+        use_it(Admitted { buffers: &buffers, regions: &regions })
+    }
+
+    #[inline(always)]
+    fn look_up(&self, span: &Span, access: Flags) -> Option<(Buffer, &Arc<Region>)> {
+        let region = self.by_key.get(&span.key.get()).filter(|region| region.access.contains(access))?;
+        Some((region.part(span.address.get(), span.len.get())?, region))
+    }
+
+    #[inline(always)]
+    fn find(&self, span: &Span, access: Flags) -> Result<(Buffer, &Arc<Region>)> {
+        self.look_up(span, access).ok_or_else(|| refuse(span, access, self.by_key.get(&span.key.get())))
     }
 }
 
@@ -184,41 +209,67 @@ fn refuse(span: &Span, access: Flags, region: Option<&Arc<Region>>) -> Error {
     Error::ACCESS
 }
 
-/// Memory that a peer has been allowed to access. It borrows its regions or, to outlast a call, owns them.
+/// Memory that a peer may access during one call.
+#[derive(Clone, Copy)]
+pub struct Admitted<'a> {
+    pub buffers: &'a [Buffer],
+    regions: &'a [&'a Arc<Region>],
+}
+
+impl Admitted<'_> {
+    #[inline(always)]
+    pub(crate) fn count_write(self) {
+        count_write(self.regions);
+    }
+
+    #[inline(always)]
+    pub(crate) fn keep_in(self, target: &mut Target) {
+        push_all(&mut target.buffers, self.buffers.iter().copied());
+        push_all(&mut target.regions, self.regions.iter().copied().cloned());
+    }
+}
+
+/// The memory of a transfer: the application's own buffers, or what a peer was admitted to.
 #[derive(Default)]
-pub struct Target<R = Arc<Region>> {
+pub struct Target {
     pub buffers: Buffers,
-    regions: ArrayVec<R, IOV_LIMIT>,
+    regions: ArrayVec<Arc<Region>, IOV_LIMIT>,
 }
 
 impl Target {
-    /// The application's own buffers, which need no check.
     #[inline(always)]
-    pub(crate) fn local(buffers: Buffers) -> Self {
-        Self { buffers, regions: ArrayVec::new() }
+    pub(crate) fn clear(&mut self) {
+        self.buffers.clear();
+        if !self.regions.is_empty() {
+            self.regions.clear();
+        }
     }
-}
 
-impl Target<&Arc<Region>> {
-    pub(crate) fn into_owned(self) -> Target {
-        Target { buffers: self.buffers, regions: self.regions.into_iter().cloned().collect() }
-    }
-}
-
-impl<R: std::borrow::Borrow<Arc<Region>>> Target<R> {
     /// False once the application has closed one of the regions.
+    #[inline(always)]
     pub(crate) fn is_open(&self) -> bool {
-        self.regions.iter().all(|region| region.borrow().open.load(Relaxed))
+        self.regions.iter().all(|region| region.open.load(Relaxed))
     }
 
-    /// Counts one write on each region's counters.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count_write(&self) {
-        for (index, region) in self.regions.iter().map(R::borrow).enumerate() {
-            let is_first = || !self.regions[..index].iter().any(|earlier| Arc::ptr_eq(earlier.borrow(), region));
-            if region.has_counters.load(Relaxed) && is_first() {
-                region.bindings.lock().counters.iter().for_each(|counter| counter.increment(Tally::Successes));
-            }
+        count_write(&self.regions);
+    }
+}
+
+/// Counts one write on each region's counters.
+#[inline(always)]
+fn count_write(regions: &[impl Borrow<Arc<Region>>]) {
+    if regions.iter().any(|region| region.borrow().has_counters.load(Relaxed)) {
+        increment_counters(regions);
+    }
+}
+
+#[inline(never)]
+fn increment_counters(regions: &[impl Borrow<Arc<Region>>]) {
+    for (index, region) in regions.iter().map(Borrow::borrow).enumerate() {
+        if !regions[..index].iter().any(|earlier| Arc::ptr_eq(earlier.borrow(), region)) {
+            region.bindings.lock().counters.iter().for_each(|counter| counter.increment(Tally::Successes));
         }
     }
 }

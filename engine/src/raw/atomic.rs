@@ -54,6 +54,6 @@ impl<Q: Queue> Seat<Q> {
 
 fn word(buffers: &[Buffer]) -> Result<u64> {
     let mut bytes = [0; WORD];
-    copy::gather(buffers, 0, &mut bytes);
+    copy::gather(buffers, 0, &mut bytes)?;
     (total_len(buffers) == WORD).then_some(u64::from_ne_bytes(bytes)).ok_or(Error::INVALID)
 }

@@ -69,6 +69,13 @@ pub struct Hub<Q: Queue> {
 impl<Q: Queue> Hub<Q> {
     #[inline(always)]
     fn poll(&self, state: &mut State<Q>, reader: &mut Reader<'_, '_>) {
+        if state.queue.may_have_completions() {
+            self.take_completions(state, reader);
+        }
+    }
+
+    #[inline(never)]
+    fn take_completions(&self, state: &mut State<Q>, reader: &mut Reader<'_, '_>) {
         state.queue.poll(&mut Delivery {
             hub: self,
             members: &mut state.members,

@@ -125,6 +125,11 @@ pub trait Queue: Send + 'static {
     /// Starts whatever was posted with `MORE`. It is called when the next post is refused.
     fn flush(&mut self) {}
 
+    /// Starts whatever was posted with `MORE`. Gives false if there is surely no completion; otherwise
+    /// `poll` comes next.
+    fn may_have_completions(&mut self) -> bool {
+        true
+    }
     /// Reports completions until none is left or, after at least one, until the caller is satisfied.
     fn poll(&mut self, outcomes: &mut impl Outcomes);
     /// The pair's endpoint is closing: ends its work as soon as the card can.

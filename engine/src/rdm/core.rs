@@ -14,13 +14,11 @@ use super::outlet::Name;
 use super::peers::{Agreed, Lane, Peers, Reply};
 use super::protocol::message::Assembly;
 use super::protocol::order::Stash;
-use super::receive::Unexpected;
 use super::statistics::Statistics;
 use super::storage::{Spares, Table};
+use super::unexpected::Unexpected;
 use crate::completion::Reporter;
 use crate::{Address, Av, DomainState, Limits, Link, Lock, PeerId};
-
-type Parsed<'a> = Result<Packet<'a>, wire::Malformed>;
 
 pub struct Core {
     pub peers: Peers,
@@ -165,7 +163,7 @@ impl Core {
         peer.routine = peer.greeted && !is_reported_stranger;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reply(&mut self, id: PeerId, reply: Reply) {
         if self.peers[id].lost.is_none() {
             self.peers[id].replies.push_back(reply);
@@ -173,12 +171,12 @@ impl Core {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn control(&mut self, id: PeerId, control: Control) {
         self.reply(id, Reply::Control(control));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn make_ready(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
         if !std::mem::replace(&mut peer.ready, true) {
@@ -186,22 +184,36 @@ impl Core {
         }
     }
 
-    /// Takes any packet from a link.
+    /// Takes any packet from a link, unless it names another sender than `connection_id`.
     #[inline(never)]
-    pub fn on_packet(&mut self, from: PeerId, parsed: &Parsed<'_>, bytes: &[u8]) {
-        self.greet(from);
-        self.dispatch(from, parsed, bytes);
+    pub fn on_packet(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> bool {
+        let taken = wire::parse_with(
+            bytes,
+            #[inline(always)]
+            |packet| {
+                let is_taken = connection_id
+                    .zip(packet.identity.connection_id())
+                    .is_none_or(|(expected, named)| named == expected);
+                if is_taken {
+                    self.greet(from);
+                    self.handle(from, packet, bytes);
+                }
+                is_taken
+            },
+        );
         if self.peers[from].stashed != 0 {
             self.release_stash(from);
         }
+        taken.unwrap_or_else(|| {
+            let start = &bytes[..bytes.len().min(8)];
+            self.drop_packet(from, &format_args!("its header, which starts {start:02x?}, is unknown or malformed"));
+            true
+        })
     }
 
-    pub fn dispatch(&mut self, from: PeerId, parsed: &Parsed<'_>, bytes: &[u8]) {
-        let (header, payload) = match parsed {
-            Ok(packet) => (&packet.header, packet.payload),
-            Err(malformed) => return self.drop_packet(from, malformed),
-        };
-        match *header {
+    #[inline(always)]
+    fn handle(&mut self, from: PeerId, Packet { header, payload, .. }: Packet<'_>, bytes: &[u8]) {
+        match header {
             Header::Message(ref message) => self.on_message(from, message, payload, bytes),
             Header::Write(ref write) => self.on_write(from, write, payload),
             Header::Read(ref read) => self.on_read(from, read),

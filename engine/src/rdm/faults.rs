@@ -97,6 +97,11 @@ impl Core {
                 self.fail_outbound(outbound, self.fault(id, fault));
             }
             Work::Inbound(inbound) => self.fail_inbound(inbound, self.fault(id, fault)),
+            Work::Question { answer, message_id } => {
+                let error = fault.error;
+                self.fail_inbound(answer, self.fault(id, fault));
+                message_id.into_iter().for_each(|message_id| self.abort(id, Transfer::Message(message_id), error));
+            }
             Work::Reply | Work::Withdrawal(_) | Work::Unwatched => self.lose(id, fault),
             Work::Courtesy => {
                 log::debug!("a handshake or probe failed: {}", self.fault(id, fault).text);

@@ -9,9 +9,11 @@ use super::core::Core;
 use super::matching::UNKNOWN_SOURCE;
 use super::outbound::Spans;
 use super::protocol::rdma::Cursor;
+use super::storage::Record;
 use crate::PeerId;
 use crate::memory::{Target, copy};
 
+#[derive(Default)]
 pub struct Inbound {
     pub peer: PeerId,
     /// Where the data goes. It may be shorter than the data.
@@ -54,6 +56,7 @@ pub enum PullStage {
 }
 
 /// What to report when the data is in.
+#[derive(Default)]
 pub struct Outcome {
     pub completion: Completion,
     pub wanted: bool,
@@ -70,56 +73,70 @@ impl Outcome {
     }
 }
 
-impl Inbound {
+impl Record for Inbound {
     #[inline(always)]
-    pub fn new(peer: PeerId, target: Target, outcome: Outcome, len: usize) -> Self {
-        Self {
-            peer,
-            target,
+    fn clear(&mut self) {
+        let Self {
+            peer: _,
+            len: _,
+            send_id: _,
             outcome,
-            len,
-            received: 0,
-            allowed: None,
-            send_id: None,
-            wants_receipt: false,
-            message_id: None,
-            pull: Pull::default(),
-            tokens: 0,
-            fault: None,
-        }
+            target,
+            received,
+            allowed,
+            wants_receipt,
+            message_id,
+            pull,
+            tokens,
+            fault,
+        } = self;
+        (outcome.share, *received, *allowed, *wants_receipt, *message_id, *tokens, *fault) = Default::default();
+        (pull.stage, pull.start) = Default::default();
+        pull.sources.clear();
+        pull.cursor.clear();
+        target.clear();
     }
+}
 
+impl Inbound {
     /// It is the answer to the application's own read or fetch.
+    #[inline(always)]
     pub fn is_answer(&self) -> bool {
         self.outcome.completion.flags.contains(Flags::READ)
     }
 }
 
 impl Core {
-    /// Gives `None`, having failed the transfer, if there is no id for it.
+    /// Gives `None` if there is no id for it, having failed the transfer and the peer's `send_id`.
     #[inline(always)]
-    pub fn add_inbound(&mut self, inbound: Inbound) -> Option<u32> {
+    pub fn add_inbound(
+        &mut self,
+        from: PeerId,
+        outcome: Outcome,
+        len: usize,
+        send_id: Option<u32>,
+    ) -> Option<(u32, &mut Inbound)> {
         if self.inbound.is_full() {
-            self.turn_away(inbound);
+            // A copy made here keeps the original out of memory.
+            self.turn_away(from, Outcome { completion: Completion { ..outcome.completion }, ..outcome }, send_id);
             return None;
         }
-        let peer = &mut self.peers[inbound.peer];
+        let (id, inbound) = self.inbound.add();
+        (inbound.peer, inbound.outcome, inbound.len, inbound.send_id) = (from, outcome, len, send_id);
+        let peer = &mut self.peers[from];
         peer.references += 1;
         peer.begun += u32::from(inbound.is_answer());
-        Some(self.inbound.insert(inbound))
+        Some((id, inbound))
     }
 
     #[cold]
-    fn turn_away(&mut self, inbound: Inbound) {
-        let fault = self.fault(inbound.peer, Fault::new(Error::NO_MEMORY, "too many transfers are under way at once"));
-        if let Some(send_id) = inbound.send_id {
-            self.abort(inbound.peer, Transfer::Send(send_id), fault.error);
-        }
-        self.report(inbound.peer, inbound.outcome, Some(fault));
+    fn turn_away(&mut self, from: PeerId, outcome: Outcome, send_id: Option<u32>) {
+        let fault = self.fault(from, Fault::new(Error::NO_MEMORY, "too many transfers are under way at once"));
+        self.conclude(from, outcome, Some(fault.into()), send_id, None);
     }
 
     /// A segment of any protocol. A read's first says which `send_id` to clear the rest with.
-    #[inline]
+    #[inline(never)]
     pub fn on_data(&mut self, from: PeerId, id: u32, send_id: Option<u32>, offset: u64, payload: &[u8]) {
         let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.peer == from && inbound.fault.is_none())
         else {
@@ -133,7 +150,9 @@ impl Core {
         if !inbound.target.is_open() {
             return self.fail_inbound(id, closed_region());
         }
-        copy::scatter(&inbound.target.buffers, offset as usize, payload);
+        if let Err(failed) = copy::scatter(&inbound.target.buffers, offset as usize, payload) {
+            return self.fail_inbound(id, failed.into());
+        }
         inbound.received = inbound.received.saturating_add(payload.len());
         if inbound.received < inbound.allowed.unwrap_or(inbound.len) && inbound.pull.stage != PullStage::Refusing {
             return;
@@ -142,6 +161,7 @@ impl Core {
     }
 
     /// Does whatever the transfer's state now calls for.
+    #[inline]
     pub fn advance_inbound(&mut self, id: u32) {
         let Some(inbound) = self.inbound.get(id) else { return };
         if inbound.fault.is_some() || inbound.received >= inbound.len && inbound.pull.stage == PullStage::None {
@@ -176,23 +196,25 @@ impl Core {
         if let Some(message_id) = message_id {
             self.assemblies.remove(&(peer, message_id));
         }
-        match (send_id, &fault) {
-            (Some(send_id), Some(fault)) => self.abort(peer, Transfer::Send(send_id), fault.error),
-            (send_id, _) => self.acknowledge(peer, send_id.filter(|_| wants_receipt), message_id.unwrap_or(0)),
-        }
-        self.report(peer, outcome, fault.map(|fault| *fault));
+        self.conclude(peer, outcome, fault, send_id, wants_receipt.then(|| message_id.unwrap_or(0)));
     }
 
-    /// Sends a receipt, if one was asked for.
+    /// Tells the application how a transfer ended. A peer that waits under `send_id` hears of a
+    /// failure, and of a success if it wants a `receipt` for that message id.
     #[inline(always)]
-    pub fn acknowledge(&mut self, peer: PeerId, receipt: Option<u32>, message_id: u32) {
-        if let Some(send_id) = receipt {
-            self.control(peer, Control::Receipt { send_id, message_id });
+    pub fn conclude(
+        &mut self,
+        from: PeerId,
+        outcome: Outcome,
+        fault: Option<Box<Fault>>,
+        send_id: Option<u32>,
+        receipt: Option<u32>,
+    ) {
+        match (send_id, &fault, receipt) {
+            (Some(send_id), Some(fault), _) => self.abort(from, Transfer::Send(send_id), fault.error),
+            (Some(send_id), None, Some(message_id)) => self.control(from, Control::Receipt { send_id, message_id }),
+            _ => {}
         }
-    }
-
-    #[inline]
-    pub fn report(&mut self, from: PeerId, outcome: Outcome, fault: Option<Fault>) {
         let Outcome { mut completion, mut wanted, overflow, share } = outcome;
         if share.and_then(Arc::into_inner).is_some() {
             completion.flags |= Flags::MULTI_RECV;
@@ -200,18 +222,18 @@ impl Core {
         }
         let peer = &self.peers[from];
         completion.source = peer.reported_source;
-        let is_stranger = self.config.caps.contains(Flags::SOURCE_ERR) && peer.source == UNKNOWN_SOURCE;
-        if fault.is_some() || overflow != 0 || is_stranger && completion.flags.contains(Flags::RECV) {
-            self.report_failure(from, completion, overflow, fault);
+        let is_reported_stranger = || self.config.caps.contains(Flags::SOURCE_ERR) && peer.source == UNKNOWN_SOURCE;
+        if fault.is_some() || overflow != 0 || completion.flags.contains(Flags::RECV) && is_reported_stranger() {
+            self.report_failure(from, Completion { ..completion }, overflow, fault);
         } else {
             self.reporter.complete_later(&completion, wanted);
         }
     }
 
     #[cold]
-    fn report_failure(&mut self, from: PeerId, completion: Completion, overflow: usize, fault: Option<Fault>) {
+    fn report_failure(&mut self, from: PeerId, completion: Completion, overflow: usize, fault: Option<Box<Fault>>) {
         let mut sender = None;
-        let fault = match fault {
+        let fault = match fault.map(|fault| *fault) {
             Some(fault) if completion.flags.contains(Flags::REMOTE_WRITE) => {
                 return log::warn!("a peer's write failed: {}", fault.text);
             }

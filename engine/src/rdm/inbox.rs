@@ -2,18 +2,16 @@
 //! the array of whoever is reading the CQ.
 
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
 
 use shim::{Completion, Fault, Flags};
 use wire::Eager;
 
 use super::core::Core;
-use super::matching::{Envelope, Posted};
+use super::matching::{Envelope, Filled};
 use super::outlet::Work;
 use super::peers::Lane;
 use super::protocol::message::receive_completion;
 use crate::completion::Reader;
-use crate::memory::copy;
 use crate::{Address, Events, Link, PeerId, Token};
 
 pub struct Inbox<'c, 'r, 'a, L> {
@@ -28,7 +26,7 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         Self { core, reader, link: PhantomData }
     }
 
-    /// Delivers a message that is in turn and fits the one buffer of a posted receive: the oldest, or
+    /// Delivers a message that is in turn and fits the one host buffer of a posted receive: the oldest, or
     /// with `SEARCH` any, in which case it also holds a message that matches none. For another message
     /// it changes nothing that matters and gives `None`.
     #[inline(always)]
@@ -40,11 +38,10 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         }
         let queue = &mut core.posted[usize::from(message.tag.is_some())];
         let (envelope, len) = (Envelope { tag: message.tag.unwrap_or(0), source: peer.source }, message.payload.len());
-        let fits = |posted: &Posted| posted.rest.is_none() && len <= posted.buffer.len();
         let has_stash = !L::ORDERED && peer.stashed != 0;
-        let posted = match SEARCH.then(|| queue.find(envelope)) {
-            None => queue.pop_oldest_if(envelope, fits)?,
-            Some(Some((place, posted))) if fits(posted) => queue.remove(place)?,
+        let Filled { context, address, wanted } = match SEARCH.then(|| queue.find(envelope)) {
+            None => queue.fill_oldest(envelope, message.payload)?,
+            Some(Some((place, posted))) => posted.fill(message.payload).inspect(|_| drop(queue.remove(place)))?,
             Some(None) if core.shared.is_none() && !has_stash => {
                 peer.expected_id = message.id.wrapping_add(1);
                 core.hold(from, message.id, message.tag, 0, packet);
@@ -52,12 +49,9 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
             }
             Some(_) => return None,
         };
-        // It owns nothing, so this only spares the check for a `rest` to drop.
-        let Posted { buffer, wanted, context, .. } = *ManuallyDrop::new(posted);
         let completion = receive_completion(context, message.tag, message.cq_data);
-        let completion = Completion { len, buffer: buffer.address(), source: peer.reported_source, ..completion };
+        let completion = Completion { len, buffer: address, source: peer.reported_source, ..completion };
         peer.expected_id = message.id.wrapping_add(1);
-        copy::write(buffer, message.payload);
         core.reporter.complete(self.reader, &completion, wanted);
         if has_stash {
             core.release_stash(from);
@@ -65,36 +59,30 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         Some(())
     }
 
-    /// Delivers the commonest kind of message, unless it names another sender than `connection_id`.
+    /// Takes a packet, unless it names another sender than `connection_id`.
     #[inline(always)]
-    fn deliver_quickly(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> Option<()> {
-        let message = wire::parse_eager(bytes)?;
-        if connection_id.is_some() && message.connection_id != connection_id {
-            return None;
-        }
+    fn take(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> bool {
+        let is_theirs = |message: &Eager<'_>| connection_id.is_none() || message.connection_id == connection_id;
+        let Some(message) = wire::parse_eager(bytes).filter(is_theirs) else {
+            return self.core.on_packet(from, connection_id, bytes);
+        };
         // Each kind gets its own copy, in which the choice of queue and flags is made.
-        match message.tag {
+        let delivered = match message.tag {
             Some(tag) => self.deliver::<false>(from, Eager { tag: Some(tag), ..message }, bytes),
             None => self.deliver::<false>(from, Eager { tag: None, ..message }, bytes),
+        };
+        if delivered.is_none() {
+            self.search(from, bytes);
         }
+        true
     }
 
+    /// Takes an eager message that the oldest receive does not suit.
     #[inline(never)]
-    fn take_any_packet(&mut self, from: PeerId, connection_id: Option<u32>, bytes: &[u8]) -> bool {
-        let is_foreign =
-            |named: Option<u32>| connection_id.zip(named).is_some_and(|(expected, named)| named != expected);
-        if let Some(message) = wire::parse_eager(bytes)
-            && !is_foreign(message.connection_id)
-            && self.deliver::<true>(from, message, bytes).is_some()
-        {
-            return true;
+    fn search(&mut self, from: PeerId, bytes: &[u8]) {
+        if wire::parse_eager(bytes).and_then(|message| self.deliver::<true>(from, message, bytes)).is_none() {
+            self.core.on_packet(from, None, bytes);
         }
-        let parsed = wire::parse(bytes);
-        if is_foreign(parsed.as_ref().ok().and_then(|packet| packet.identity.connection_id())) {
-            return false;
-        }
-        self.core.on_packet(from, &parsed, bytes);
-        true
     }
 }
 
@@ -106,15 +94,12 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
 
     #[inline(always)]
     fn packet(&mut self, from: PeerId, bytes: &[u8]) {
-        if self.deliver_quickly(from, None, bytes).is_none() {
-            self.take_any_packet(from, None, bytes);
-        }
+        self.take(from, None, bytes);
     }
 
     #[inline(always)]
     fn packet_unless_foreign(&mut self, from: PeerId, connection_id: u32, bytes: &[u8]) -> bool {
-        self.deliver_quickly(from, Some(connection_id), bytes).is_some()
-            || self.take_any_packet(from, Some(connection_id), bytes)
+        self.take(from, Some(connection_id), bytes)
     }
 
     #[inline]
@@ -130,6 +115,7 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
                 let completion = Completion::new(context, flags - Flags::COMPLETION);
                 self.core.reporter.complete_transmit(self.reader, &completion, flags.contains(Flags::COMPLETION));
             }
+            Work::Question { .. } | Work::Reply => {}
             _ => self.core.on_records_token(token.kind, token.id),
         }
     }

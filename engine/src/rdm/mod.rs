@@ -22,6 +22,7 @@ mod shared_receive;
 mod state;
 mod statistics;
 mod storage;
+mod unexpected;
 
 pub use endpoint::RdmEndpoint;
 pub use protocol::atomic::{MAX_ATOMIC_BYTES, atomic_count};

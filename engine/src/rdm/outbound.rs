@@ -7,11 +7,17 @@ use wire::{Span, Transfer};
 use super::core::Core;
 use super::outlet::Bytes;
 use super::protocol::rdma::Cursor;
+use super::storage::Record;
 use crate::PeerId;
-use crate::memory::{Buffers, Target};
+use crate::memory::Target;
+
+/// Beyond this many operations with records, posts get `FI_EAGAIN`. It is far above any transmit
+/// queue's size, because a legal MPI program may leave that many large sends unmatched.
+const MOST_OPERATIONS: usize = 1 << 16;
 
 pub type Spans = ArrayVec<Span, IOV_LIMIT>;
 
+#[derive(Default)]
 pub struct Outbound {
     pub peer: PeerId,
     pub request: Request,
@@ -41,26 +47,28 @@ pub struct Outbound {
     pub fault: Option<Box<Fault>>,
 }
 
+#[derive(Clone, Copy, Default)]
 pub enum Request {
     Message {
         tag: Option<u64>,
     },
+    #[default]
     Write,
     Read,
     Atomic {
         kind: AtomicKind,
         datatype: u32,
         op: u32,
-        results: Buffers,
     },
     /// The data of a peer's emulated read.
     ReadResponse,
 }
 
 /// What to send next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
     /// Nothing is chosen yet.
+    #[default]
     New,
     /// One request that holds everything.
     Whole,
@@ -81,26 +89,23 @@ pub enum Stage {
     Sent,
 }
 
-pub enum Payload {
-    Lent(Buffers),
-    Copied(Vec<u8>),
-    /// Memory that the peer asked to read.
-    Exposed(Target),
+#[derive(Default)]
+pub struct Payload {
+    /// What is sent, or for a read or a fetch where the answer goes.
+    pub memory: Target,
+    /// What an inject or an atomic sends instead.
+    pub copy: Option<Vec<u8>>,
 }
 
 impl Payload {
     #[inline(always)]
     pub fn bytes(&self) -> Bytes<'_> {
-        match self {
-            Self::Lent(buffers) => Bytes::Lent(buffers),
-            Self::Copied(bytes) => Bytes::Own(bytes),
-            Self::Exposed(target) => Bytes::Fleeting(&target.buffers),
-        }
+        self.copy.as_deref().map_or(Bytes::Lent(self.buffers()), Bytes::Own)
     }
 
-    /// The application's buffers, if the operation still has them.
+    #[inline(always)]
     pub fn buffers(&self) -> &[shim::Buffer] {
-        if let Self::Lent(buffers) = self { buffers } else { &[] }
+        &self.memory.buffers
     }
 }
 
@@ -126,31 +131,38 @@ pub fn message_flag(tagged: bool) -> Flags {
 /// The completion levels that need word from the peer.
 pub const RECEIPTED: Flags = Flags::DELIVERY_COMPLETE.union(Flags::MATCH_COMPLETE);
 
-impl Outbound {
+impl Record for Outbound {
     #[inline(always)]
-    pub fn new(peer: PeerId, request: Request, payload: Payload, len: usize) -> Self {
-        Self {
-            peer,
-            request,
-            stage: Stage::New,
+    fn clear(&mut self) {
+        let Self {
+            peer: _,
+            request: _,
+            len: _,
+            stage,
             payload,
-            len,
-            sent: 0,
-            allowed: 0,
-            targets: Spans::new(),
-            cursor: Cursor::default(),
-            message_id: None,
-            receive_id: None,
-            answer: None,
-            tokens: 0,
-            awaits_delivery: false,
-            cq_data: 0,
-            context: Context::default(),
-            flags: Flags::empty(),
-            fault: None,
-        }
+            sent,
+            allowed,
+            targets,
+            cursor,
+            message_id,
+            receive_id,
+            answer,
+            tokens,
+            awaits_delivery,
+            cq_data,
+            context,
+            flags,
+            fault,
+        } = self;
+        (*stage, *sent, *allowed, *tokens, *awaits_delivery, *cq_data, *context, *flags) = Default::default();
+        (*message_id, *receive_id, *answer, payload.copy, *fault) = Default::default();
+        cursor.clear();
+        payload.memory.clear();
+        targets.clear();
     }
+}
 
+impl Outbound {
     #[inline(always)]
     pub fn cq_data(&self) -> Option<u64> {
         self.flags.contains(Flags::REMOTE_CQ_DATA).then_some(self.cq_data)
@@ -162,10 +174,12 @@ impl Outbound {
         self.flags.intersects(RECEIPTED).then_some(id)
     }
 
+    #[inline(always)]
     pub fn needs_peer(&self) -> bool {
         self.stage != Stage::Sent || self.awaits_delivery
     }
 
+    #[inline(always)]
     fn is_over(&self) -> bool {
         self.tokens == 0 && (self.fault.is_some() || !self.needs_peer())
     }
@@ -173,9 +187,16 @@ impl Outbound {
 
 impl Core {
     #[inline(always)]
-    pub fn add_outbound(&mut self, outbound: Outbound) -> u32 {
-        self.peers[outbound.peer].references += 1;
-        self.outbound.insert(outbound)
+    pub fn has_room_for_operation(&self) -> bool {
+        self.outbound.len() < MOST_OPERATIONS
+    }
+
+    #[inline(always)]
+    pub fn add_outbound(&mut self, peer: PeerId, request: Request, len: usize) -> (u32, &mut Outbound) {
+        self.peers[peer].references += 1;
+        let (id, outbound) = self.outbound.add();
+        (outbound.peer, outbound.request, outbound.len) = (peer, request, len);
+        (id, outbound)
     }
 
     /// The operation that a peer's packet names, if it is that peer's and has not failed.
@@ -218,14 +239,21 @@ impl Core {
     }
 
     /// Completes and frees the operation if nothing is left of it.
+    #[inline(always)]
     pub fn settle_outbound(&mut self, id: u32) {
-        let Some(outbound) = self.outbound.get(id).filter(|outbound| outbound.is_over()) else { return };
+        if self.outbound.get(id).is_some_and(|outbound| outbound.is_over()) {
+            self.finish_outbound(id);
+        }
+    }
+
+    fn finish_outbound(&mut self, id: u32) {
+        let Some(outbound) = self.outbound.get(id) else { return };
         let completion = Completion::new(outbound.context, outbound.request.completion_flags());
         let (peer, wanted, fault) = (outbound.peer, outbound.flags.contains(Flags::COMPLETION), outbound.fault.take());
         let is_response = matches!(outbound.request, Request::ReadResponse);
         let (begun, answered) = (outbound.stage != Stage::New && !is_response, outbound.answer.is_some());
-        if let Payload::Copied(bytes) = &mut outbound.payload {
-            self.spares.give(std::mem::take(bytes));
+        if let Some(bytes) = outbound.payload.copy.take() {
+            self.spares.give(bytes);
         }
         // What was lent must be taken back before the application hears that its buffer is free.
         self.outbound.remove(id);

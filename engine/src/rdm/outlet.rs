@@ -1,11 +1,12 @@
 //! Turns headers and application data into work for a link, and says what each token stands for.
 
 use shim::{Buffer, Context, Flags};
-use wire::{Header, Identity};
+use wire::{Control, Header, Identity};
 
 use super::peers::{Agreed, Peer};
+use crate::memory::copy::CopyFailed;
 use crate::memory::{self, copy};
-use crate::{Busy, Link, PeerId, Post, Segment, Token};
+use crate::{Link, NotTaken, PeerId, Post, Segment, Token};
 
 /// What packets on a datagram link say of their sender.
 #[derive(Default)]
@@ -43,6 +44,11 @@ pub enum Work {
     },
     Outbound(u32),
     Inbound(u32),
+    /// A request whose only record is that of its `answer`. An atomic has a `message_id`.
+    Question {
+        answer: u32,
+        message_id: Option<u32>,
+    },
     /// See [`super::peers::Reply::Withdrawal`].
     Withdrawal(u32),
     /// A reply that the peer is waiting for.
@@ -59,7 +65,8 @@ const OUTBOUND: u32 = 1;
 const INBOUND: u32 = 2;
 const REPLY: u32 = 3;
 const WITHDRAWAL: u32 = 4;
-const COURTESY: u32 = 5;
+const QUESTION: u32 = 5;
+const COURTESY: u32 = 6;
 
 impl From<Work> for Token {
     #[inline(always)]
@@ -70,6 +77,9 @@ impl From<Work> for Token {
             }
             Work::Outbound(id) => Self { word: 0, kind: OUTBOUND, id },
             Work::Inbound(id) => Self { word: 0, kind: INBOUND, id },
+            Work::Question { answer, message_id } => {
+                Self { word: message_id.map_or(u64::MAX, u64::from), kind: QUESTION, id: answer }
+            }
             Work::Unwatched => Self { word: 0, kind: UNWATCHED, id: 0 },
             Work::Withdrawal(id) => Self { word: 0, kind: WITHDRAWAL, id },
             Work::Reply => Self { word: 0, kind: REPLY, id: 0 },
@@ -91,6 +101,7 @@ impl From<Token> for Work {
         match kind {
             OUTBOUND => Self::Outbound(id),
             INBOUND => Self::Inbound(id),
+            QUESTION => Self::Question { answer: id, message_id: word.try_into().ok() },
             WITHDRAWAL => Self::Withdrawal(id),
             REPLY => Self::Reply,
             UNWATCHED => Self::Unwatched,
@@ -126,12 +137,13 @@ impl<'a> Bytes<'a> {
     }
 
     #[inline(always)]
-    pub fn copy_to(self, offset: usize, packet: &mut [u8]) {
+    pub fn copy_to(self, offset: usize, packet: &mut [u8]) -> Result<(), CopyFailed> {
         match self {
-            Self::Lent([buffer]) | Self::Fleeting([buffer]) => copy::read(buffer.part(offset, usize::MAX), packet),
-            Self::Lent(buffers) | Self::Fleeting(buffers) => copy::gather(buffers, offset, packet),
+            Self::Lent(buffers) | Self::Fleeting(buffers) => return copy::gather(buffers, offset, packet),
+            Self::Own([]) => {}
             Self::Own(bytes) => packet.copy_from_slice(&bytes[offset..][..packet.len()]),
         }
+        Ok(())
     }
 
     /// The range as memory that the card can read in place, if it lies in one registered buffer.
@@ -146,9 +158,7 @@ impl<'a> Bytes<'a> {
     #[inline(always)]
     fn plain(self, offset: usize, len: usize) -> Option<Segment> {
         let (Self::Lent(buffers) | Self::Fleeting(buffers)) = self else { return None };
-        one_piece(buffers, offset, len)
-            .filter(|buffer| !copy::is_on_device(buffer))
-            .map(|buffer| Segment { buffer, key: 0 })
+        one_piece(buffers, offset, len).filter(|buffer| !buffer.is_on_device()).map(|buffer| Segment { buffer, key: 0 })
     }
 }
 
@@ -179,7 +189,7 @@ impl<L: Link> Outlet<'_, L> {
         offset: usize,
         len: usize,
         work: Work,
-    ) -> Result<(), Busy> {
+    ) -> Result<(), NotTaken> {
         let identity = self.identity;
         let attached = match (len >= self.attach, L::CARD) {
             (false, _) => None,
@@ -198,15 +208,18 @@ impl<L: Link> Outlet<'_, L> {
         Ok(())
     }
 
-    /// As `packet`, in one copy for every header that is not worth its own.
     #[inline(never)]
-    pub fn any_packet(&mut self, header: &Header<'_>, bytes: Bytes<'_>, len: usize, work: Work) -> Result<(), Busy> {
-        self.packet(header, bytes, 0, len, work)
+    pub fn control(&mut self, control: Control, work: Work) -> Result<(), NotTaken> {
+        self.packet(&Header::Control(control), Bytes::NONE, 0, 0, work)
     }
 
     /// Posts a read or a write, for which the link always holds a token.
     #[inline(always)]
-    pub fn rdma(&mut self, work: Work, start: impl FnOnce(&mut L, Post) -> Result<(), Busy>) -> Result<(), Busy> {
+    pub fn rdma(
+        &mut self,
+        work: Work,
+        start: impl FnOnce(&mut L, Post) -> Result<(), NotTaken>,
+    ) -> Result<(), NotTaken> {
         let post = self.post(work);
         start(self.link, post)?;
         self.peer.tokens += 1;

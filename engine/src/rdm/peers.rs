@@ -46,7 +46,9 @@ pub enum Reply {
         abort: Control,
         outbound: u32,
     },
-    AtomicResult {
+    /// To a fetching atomic, or to a short emulated read.
+    Answer {
+        is_read: bool,
         receive_id: u32,
         values: Vec<u8>,
     },

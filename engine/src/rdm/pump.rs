@@ -5,12 +5,14 @@ use wire::{Control, Header};
 
 use super::core::Core;
 use super::inbound::closed_region;
-use super::outbound::{Outbound, Payload, RECEIPTED, Request, Stage};
+use super::outbound::{Outbound, RECEIPTED, Request, Stage};
 use super::outlet::{Bytes, Outlet, Work, outlet};
 use super::peers::{Lane, Reply};
 use super::protocol::rma::not_in_order;
 use super::statistics::Protocol;
-use crate::{Busy, Link, PeerId};
+use super::storage::NO_RECORD;
+use crate::memory::copy::CopyFailed;
+use crate::{Link, NotTaken, PeerId};
 
 /// One poll tries this many peers that turn out busy, so its cost does not grow with their number.
 pub const BUSY_PEERS_A_POLL: usize = 8;
@@ -43,7 +45,8 @@ impl Core {
     }
 
     /// A link may refuse replies and still take requests, so each queue gets its try.
-    fn serve<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), Busy> {
+    #[inline(always)]
+    fn serve<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), NotTaken> {
         loop {
             let replied = self.send_replies(link, id);
             let Some(&request) = self.peers[id].requests.front() else { return replied };
@@ -55,45 +58,75 @@ impl Core {
         }
     }
 
-    fn send_replies<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), Busy> {
+    /// Starts a request at once if the peer has none waiting, and queues what is left of it.
+    pub fn submit<L: Link>(&mut self, link: &mut L, id: PeerId, request: u32) {
+        if !self.peers[id].requests.is_empty() || self.advance_outbound(link, request) != Ok(Turn::Over) {
+            let peer = &mut self.peers[id];
+            peer.requests.push_back(request);
+            peer.quick_len = 0;
+            self.make_ready(id);
+        }
+        if !self.lanes[Lane::of::<L>() as usize].ready.is_empty() {
+            self.pump(link, BUSY_PEERS_A_POLL);
+        }
+    }
+
+    #[inline(always)]
+    fn send_replies<L: Link>(&mut self, link: &mut L, id: PeerId) -> Result<(), NotTaken> {
         while let Some(reply) = self.peers[id].replies.pop_front() {
-            if let Err(reply) = self.send_reply(link, id, reply) {
-                self.peers[id].replies.push_front(reply);
-                return Err(Busy);
+            match self.send_reply(link, id, &reply) {
+                Ok(()) => {
+                    if let Reply::Answer { values, .. } = reply {
+                        self.spares.give(values);
+                    }
+                }
+                refused => {
+                    self.peers[id].replies.push_front(reply);
+                    return refused;
+                }
             }
         }
         Ok(())
     }
 
-    /// Gives the reply back if the link is busy.
-    fn send_reply<L: Link>(&mut self, link: &mut L, id: PeerId, reply: Reply) -> Result<(), Reply> {
-        let sent = match reply {
+    #[inline(always)]
+    fn send_reply<L: Link>(&mut self, link: &mut L, id: PeerId, reply: &Reply) -> Result<(), NotTaken> {
+        match *reply {
+            Reply::Control(receipt @ Control::Receipt { .. }) => {
+                outlet!(self, link, id, true).packet(&Header::Control(receipt), Bytes::NONE, 0, 0, Work::Reply)
+            }
             Reply::Control(control) => {
                 let work = if matches!(control, Control::Handshake(_)) { Work::Courtesy } else { Work::Reply };
-                outlet!(self, link, id, true).any_packet(&Header::Control(control), Bytes::NONE, 0, work)
+                outlet!(self, link, id, true).control(control, work)
             }
-            Reply::Withdrawal { abort, outbound } => outlet!(self, link, id, true).any_packet(
-                &Header::Control(abort),
-                Bytes::NONE,
-                0,
-                Work::Withdrawal(outbound),
-            ),
-            Reply::AtomicResult { receive_id, ref values } => {
+            Reply::Withdrawal { abort, outbound } => {
+                outlet!(self, link, id, true).control(abort, Work::Withdrawal(outbound))
+            }
+            Reply::Answer { is_read: true, receive_id, ref values } => {
+                let header = Header::ReadResponse { receive_id, send_id: NO_RECORD };
+                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), Work::Reply)
+            }
+            Reply::Answer { is_read: false, receive_id, ref values } => {
                 let header = Header::AtomicResponse { receive_id };
-                outlet!(self, link, id, true).any_packet(&header, Bytes::Own(values), values.len(), Work::Reply)
+                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), Work::Reply)
             }
             Reply::Outbound(outbound) => self.advance_outbound(link, outbound).map(drop),
             Reply::Inbound(inbound) => self.pull(link, inbound),
-        };
-        match (sent, reply) {
-            (Err(Busy), reply) => return Err(reply),
-            (Ok(()), Reply::AtomicResult { values, .. }) => self.spares.give(values),
-            (Ok(()), _) => {}
         }
-        Ok(())
     }
 
-    fn advance_outbound<L: Link>(&mut self, link: &mut L, id: u32) -> Result<Turn, Busy> {
+    /// Fails only with `Busy`.
+    #[inline(always)]
+    fn advance_outbound<L: Link>(&mut self, link: &mut L, id: u32) -> Result<Turn, NotTaken> {
+        let turn = self.take_turn(link, id);
+        if turn == Err(NotTaken::Unfilled) {
+            self.fail_outbound(id, CopyFailed.into());
+            return Ok(Turn::Over);
+        }
+        turn
+    }
+
+    fn take_turn<L: Link>(&mut self, link: &mut L, id: u32) -> Result<Turn, NotTaken> {
         while let Some(outbound) = self.outbound.get(id).filter(|outbound| outbound.fault.is_none()) {
             let limits = &self.lanes[Lane::of::<L>() as usize].limits;
             let outlet = &mut outlet!(self, link, outbound.peer, true);
@@ -105,7 +138,7 @@ impl Core {
                     return Ok(Turn::Held);
                 }
                 (Stage::New, _) => self.begin(link, id),
-                _ if matches!(&outbound.payload, Payload::Exposed(target) if !target.is_open()) => {
+                _ if !outbound.payload.memory.is_open() => {
                     self.fail_outbound(id, closed_region());
                 }
                 (Stage::Stream, _) => outbound.stream(outlet, id, limits.segment)?,
@@ -154,7 +187,7 @@ impl Core {
     }
 
     /// The link has finished with one of a record's packets, reads or writes.
-    #[inline(never)]
+    #[inline]
     pub fn on_work_done(&mut self, work: Work) {
         match work {
             Work::Outbound(id) | Work::Withdrawal(id) => {
@@ -171,19 +204,20 @@ impl Core {
                 inbound.tokens -= 1;
                 self.advance_inbound(id);
             }
-            Work::Whole { .. } | Work::Reply | Work::Courtesy | Work::Unwatched => {}
+            Work::Whole { .. } | Work::Question { .. } | Work::Reply | Work::Courtesy | Work::Unwatched => {}
         }
     }
 }
 
 impl Outbound {
     /// Sends the one request of the current stage, with all the data if that is `Whole`.
+    #[inline(always)]
     pub fn send_request<L: Link>(
         &mut self,
         outlet: &mut Outlet<'_, L>,
         id: u32,
         header: &Header<'_>,
-    ) -> Result<(), Busy> {
+    ) -> Result<(), NotTaken> {
         let (count, next) = match self.stage {
             Stage::Lend => (0, Stage::Lent),
             Stage::Ask => (0, Stage::Paused),
@@ -191,7 +225,7 @@ impl Outbound {
         };
         let export = self.cursor.export.as_deref().map(zerocopy::IntoBytes::as_bytes);
         let (bytes, len) = export.map_or((self.payload.bytes(), count), |export| (Bytes::Own(export), export.len()));
-        outlet.any_packet(header, bytes, len, Work::Outbound(id))?;
+        outlet.packet(header, bytes, 0, len, Work::Outbound(id))?;
         self.count_sent::<L>(count);
         self.stage = next;
         Ok(())

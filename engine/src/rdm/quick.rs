@@ -1,28 +1,44 @@
-//! Operations that are one packet, or one read or write by the card. They go straight to the link,
-//! and their token is their only record.
+//! Operations that are one packet, or one read or write by the card. They go straight to the link.
+//! Their only record is their token, unless they wait for a receipt or an answer.
 //!
 //! Each function gives `None` if the operation is not of that kind, and needs the peer to be alive
-//! with no requests queued.
+//! with no requests queued. A `QUICK` one is inlined in the application's call, and so leaves out
+//! what is rare. It also needs the peer to have our address, and a message to fit a packet.
 
-use shim::{Atomic, AtomicKind, Completion, Context, Flags, Message, RemoteSpan, Rma};
-use wire::{AtomicReply, Header, MessageProtocol, Span, WriteProtocol};
+use shim::{Atomic, AtomicKind, Buffer, Completion, Context, Flags, Message, RemoteSpan, Rma};
+use wire::{Header, MessageProtocol, Span, WriteProtocol};
 
 use super::core::Core;
-use super::outbound::{RECEIPTED, Request};
+use super::outbound::{RECEIPTED, Request, Stage};
 use super::outlet::{Bytes, Outlet, Work, outlet};
-use super::peers::{Agreed, Lane, Peer};
+use super::peers::{Agreed, Lane};
+use super::protocol::atomic::reply_to;
+use super::protocol::rma::read_request;
 use super::statistics::Protocol;
-use crate::memory::{Region, copy};
-use crate::{Busy, Link, PeerId, Segment};
+use crate::memory::Region;
+use crate::{Link, NotTaken, PeerId, Segment};
 
-/// Flags that call for an operation record.
-const WAITS: Flags = RECEIPTED.union(Flags::FENCE);
+pub type Attempt = Option<Result<(), NotTaken>>;
 
-pub type Attempt = Option<Result<(), Busy>>;
+/// An operation that no answer will complete.
+#[derive(Clone, Copy)]
+struct Whole {
+    request: Request,
+    context: Context,
+    flags: Flags,
+    /// Of a message or an atomic.
+    message_id: Option<u32>,
+    /// The id that its record will have, if it waits for a receipt.
+    receipt: Option<u32>,
+}
 
-#[inline(always)]
-fn whole(request: &Request, context: Context, flags: Flags, message_id: u32) -> Work {
-    Work::Whole { context, flags: request.completion_flags() | (flags & Flags::COMPLETION), message_id }
+impl Whole {
+    #[inline(always)]
+    fn work(self) -> Work {
+        let flags = self.request.completion_flags() | (self.flags & Flags::COMPLETION);
+        let alone = Work::Whole { context: self.context, flags, message_id: self.message_id.unwrap_or(0) };
+        self.receipt.map_or(alone, Work::Outbound)
+    }
 }
 
 #[inline(always)]
@@ -36,9 +52,8 @@ pub fn span(remote: &RemoteSpan) -> Span {
 }
 
 impl Core {
-    /// `INTRODUCED` says that the peer is known to have our address.
     #[inline(always)]
-    pub fn send_eager<L: Link, const INTRODUCED: bool>(
+    pub fn send_eager<L: Link, const QUICK: bool>(
         &mut self,
         link: &mut L,
         id: PeerId,
@@ -46,29 +61,26 @@ impl Core {
         len: usize,
     ) -> Attempt {
         let &Message { buffers, tag, data, flags, context, .. } = message;
-        if flags.intersects(WAITS) || !INTRODUCED && len > self.lanes[Lane::of::<L>() as usize].limits.eager {
+        if !QUICK && len > self.lanes[Lane::of::<L>() as usize].limits.eager {
             return None;
         }
+        let receipt = self.plan_receipt::<QUICK>(flags, false)?;
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
-        if INTRODUCED {
+        if QUICK {
             outlet.identity = self.name.brief::<L>();
         }
-        let message_id = outlet.peer.next_id;
-        let protocol = MessageProtocol::Eager { receipt: None };
+        let (message_id, protocol) = (outlet.peer.next_id, MessageProtocol::Eager { receipt });
         let header = Header::Message(wire::Message { id: message_id, tag, cq_data: cq_data(flags, data), protocol });
-        let is_unwatched =
-            L::SPARES_COMPLETIONS && !flags.contains(Flags::COMPLETION) && !self.config.watches_every_end;
-        let work =
-            if is_unwatched { Work::Unwatched } else { whole(&Request::Message { tag }, context, flags, message_id) };
-        if outlet.packet(&header, Bytes::of(buffers, flags), 0, len, work).is_err() {
-            return Some(Err(Busy));
+        let whole = Whole { request: Request::Message { tag }, context, flags, message_id: Some(message_id), receipt };
+        let is_watched = receipt.is_some() || flags.contains(Flags::COMPLETION) || self.config.watches_every_end;
+        let work = if L::SPARES_COMPLETIONS && !is_watched { Work::Unwatched } else { whole.work() };
+        if let Err(refusal) = outlet.packet(&header, Bytes::of(buffers, flags), 0, len, work) {
+            return Some(Err(refusal));
         }
         outlet.peer.next_id = message_id.wrapping_add(1);
-        self.count_whole::<L>(Protocol::Eager, len, work);
-        Some(Ok(()))
+        self.note_sent::<L>(id, Protocol::Eager, len, whole)
     }
 
-    /// A card seldom emulates, so `QUICK` leaves that to the general path.
     #[inline(always)]
     pub fn write_whole<L: Link, const QUICK: bool>(
         &mut self,
@@ -78,51 +90,57 @@ impl Core {
         len: usize,
     ) -> Attempt {
         let &Rma { buffers, remote: &[remote], data, flags, context, .. } = rma else { return None };
+        if !L::CARD || !self.peers[id].agreed.allows_native_write(flags) || flags.contains(Flags::FENCE) {
+            // A card seldom emulates.
+            return if QUICK && L::CARD { None } else { self.emulate_write::<L, QUICK>(link, id, rma, len) };
+        }
         let limits = &self.lanes[Lane::of::<L>() as usize].limits;
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
-        let (work, bytes) = (whole(&Request::Write, context, flags, 0), Bytes::of(buffers, flags));
-        let (protocol, sent) =
-            if L::CARD && outlet.peer.agreed.allows_native_write(flags) && !flags.contains(Flags::FENCE) {
-                let data = cq_data(flags, data).map(|data| data as u32);
-                let sent = match bytes.registered(0, len) {
-                    Some(local) if len <= limits.rdma => outlet.rdma(
-                        work,
+        let whole = Whole { request: Request::Write, context, flags, message_id: None, receipt: None };
+        let (bytes, data) = (Bytes::of(buffers, flags), cq_data(flags, data).map(|data| data as u32));
+        let sent = match bytes.registered(0, len) {
+            Some(local) if len <= limits.rdma => outlet.rdma(
+                whole.work(),
+                #[inline(always)]
+                |link, post| link.write(post, local, remote, data),
+            ),
+            None if len <= limits.packet && !buffers.iter().any(Buffer::is_on_device) => outlet.rdma(
+                whole.work(),
+                #[inline(always)]
+                |link, post| {
+                    link.write_copy(
+                        post,
                         #[inline(always)]
-                        |link, post| link.write(post, local, remote, data),
-                    ),
-                    None if len <= limits.packet && !buffers.iter().any(copy::is_on_device) => outlet.rdma(
-                        work,
-                        #[inline(always)]
-                        |link, post| {
-                            link.write_copy(
-                                post,
-                                #[inline(always)]
-                                |packet| bytes.copy_to(0, packet),
-                                remote,
-                                data,
-                            )
-                        },
-                    ),
-                    _ => return None,
-                };
-                (Protocol::NativeWrite, sent)
-            } else if !(QUICK && L::CARD)
-                && len <= limits.eager_write()
-                && !needs_record::<L>(&self.config, outlet.peer, flags)
-            {
-                let protocol = WriteProtocol::Eager { receipt: None };
-                let header =
-                    Header::Write(wire::Write { targets: &[span(&remote)], cq_data: cq_data(flags, data), protocol });
-                let sent = if L::CARD {
-                    outlet.any_packet(&header, bytes, len, work)
-                } else {
-                    outlet.packet(&header, bytes, 0, len, work)
-                };
-                (Protocol::EmulatedWrite, sent)
-            } else {
-                return None;
-            };
-        Some(sent.inspect(|()| self.count_whole::<L>(protocol, len, work)))
+                        |packet| bytes.copy_to(0, packet),
+                        remote,
+                        data,
+                    )
+                },
+            ),
+            _ => return None,
+        };
+        if sent.is_err() { Some(sent) } else { self.note_sent::<L>(id, Protocol::NativeWrite, len, whole) }
+    }
+
+    #[inline(always)]
+    fn emulate_write<L: Link, const QUICK: bool>(
+        &mut self,
+        link: &mut L,
+        id: PeerId,
+        rma: &Rma<'_>,
+        len: usize,
+    ) -> Attempt {
+        let &Rma { buffers, remote: &[remote], data, flags, context, .. } = rma else { return None };
+        if len > self.lanes[Lane::of::<L>() as usize].limits.eager_write() || L::CARD && self.config.in_order_writes {
+            return None;
+        }
+        let receipt = self.plan_receipt::<QUICK>(flags, L::CARD && self.needs_receipt(id, flags))?;
+        let whole = Whole { request: Request::Write, context, flags, message_id: None, receipt };
+        let (targets, protocol) = (&[span(&remote)], WriteProtocol::Eager { receipt });
+        let header = Header::Write(wire::Write { targets, cq_data: cq_data(flags, data), protocol });
+        let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
+        let sent = outlet.packet(&header, Bytes::of(buffers, flags), 0, len, whole.work());
+        if sent.is_err() { Some(sent) } else { self.note_sent::<L>(id, Protocol::EmulatedWrite, len, whole) }
     }
 
     #[inline(always)]
@@ -134,60 +152,110 @@ impl Core {
             return None;
         }
         let key = buffer.registration().filter(|region| region.access.intersects(Region::FILLABLE))?.local_key;
-        let (local, work) = (Segment { buffer, key }, whole(&Request::Read, context, flags, 0));
+        let whole = Whole { request: Request::Read, context, flags, message_id: None, receipt: None };
         let sent = outlet.rdma(
-            work,
+            whole.work(),
             #[inline(always)]
-            |link, post| link.read(post, local, remote),
+            |link, post| link.read(post, Segment { buffer, key }, remote),
         );
-        Some(sent.inspect(|()| self.count_whole::<L>(Protocol::NativeRead, len, work)))
+        if sent.is_err() { Some(sent) } else { self.note_sent::<L>(id, Protocol::NativeRead, len, whole) }
     }
 
-    #[inline]
-    pub fn atomic_whole<L: Link>(&mut self, link: &mut L, id: PeerId, atomic: &Atomic<'_>, len: usize) -> Attempt {
-        let &Atomic {
-            kind: AtomicKind::Write, datatype, op, operands, remote: &[remote], data, flags, context, ..
-        } = atomic
-        else {
+    /// Asks the peer to send what a read wants, where the card cannot get it.
+    #[inline(always)]
+    pub fn emulate_read<L: Link>(&mut self, link: &mut L, id: PeerId, rma: &Rma<'_>, len: usize) -> Attempt {
+        let &Rma { buffers, remote: &[remote], flags, context, .. } = rma else { return None };
+        if L::CARD && self.peers[id].agreed.contains(Agreed::NATIVE_READ) {
+            return None;
+        }
+        let (answer, targets) = (self.plan_answer(flags)?, [span(&remote)]);
+        let header = read_request(&targets, answer, &self.lanes[Lane::of::<L>() as usize].limits);
+        let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
+        let sent = outlet.packet(&header, Bytes::NONE, 0, 0, Work::Question { answer, message_id: None });
+        if sent.is_ok() {
+            self.statistics.count(Lane::of::<L>(), Protocol::EmulatedRead, len);
+            self.add_answer(id, Request::Read, buffers, context, flags);
+        }
+        Some(sent)
+    }
+
+    /// `inputs` are the operands and then the values to compare with.
+    #[inline(always)]
+    pub fn atomic_whole<L: Link>(
+        &mut self,
+        link: &mut L,
+        id: PeerId,
+        atomic: &Atomic<'_>,
+        inputs: &[Buffer],
+        len: usize,
+    ) -> Attempt {
+        let &Atomic { kind, datatype, op, results, remote: &[remote], data, flags, context, .. } = atomic else {
             return None;
         };
+        let (request, message_id) = (Request::Atomic { kind, datatype, op }, self.peers[id].next_id);
+        let mut whole = Whole { request, context, flags, message_id: Some(message_id), receipt: None };
+        let (work, reply) = if kind == AtomicKind::Write {
+            whole.receipt = self.plan_receipt::<false>(flags, L::CARD && self.needs_receipt(id, flags))?;
+            (whole.work(), reply_to(kind, whole.receipt))
+        } else {
+            let answer = self.plan_answer(flags)?;
+            (Work::Question { answer, message_id: whole.message_id }, reply_to(kind, Some(answer)))
+        };
+        let (targets, cq_data) = (&[span(&remote)], cq_data(flags, data));
+        let header = Header::Atomic(wire::Atomic { id: message_id, targets, datatype, op, cq_data, reply });
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
-        if needs_record::<L>(&self.config, outlet.peer, flags) {
-            return None;
-        }
-        let (message_id, targets, cq_data) = (outlet.peer.next_id, &[span(&remote)], cq_data(flags, data));
-        let header =
-            Header::Atomic(wire::Atomic { id: message_id, targets, datatype, op, cq_data, reply: AtomicReply::None });
-        let work =
-            Work::Whole { context, flags: Flags::ATOMIC | Flags::WRITE | (flags & Flags::COMPLETION), message_id };
-        if outlet.packet(&header, Bytes::Fleeting(operands), 0, len, work).is_err() {
-            return Some(Err(Busy));
+        if let Err(refusal) = outlet.packet(&header, Bytes::Fleeting(inputs), 0, len, work) {
+            return Some(Err(refusal));
         }
         outlet.peer.next_id = message_id.wrapping_add(1);
-        self.count_whole::<L>(Protocol::Atomic, len, work);
+        if kind == AtomicKind::Write {
+            return self.note_sent::<L>(id, Protocol::Atomic, len, whole);
+        }
+        self.statistics.count(Lane::of::<L>(), Protocol::Atomic, len);
+        self.add_answer(id, request, results, context, flags);
         Some(Ok(()))
     }
 
-    /// Without a card, the operation is already over.
+    /// Whether an emulated write or an atomic over a card must wait to be applied, as a native write does.
+    /// A later fence could not otherwise hold a native operation back behind it. And until the handshake
+    /// the application cannot know that its write is emulated, so completion must mean the same.
     #[inline(always)]
-    fn count_whole<L: Link>(&mut self, protocol: Protocol, len: usize, work: Work) {
+    pub fn needs_receipt(&self, id: PeerId, flags: Flags) -> bool {
+        self.config.caps.contains(Flags::FENCE)
+            || self.peers[id].features.is_none() && flags.contains(Flags::COMPLETION)
+    }
+
+    /// [`Whole::receipt`], or `None` if the operation must take the general path.
+    #[inline(always)]
+    fn plan_receipt<const QUICK: bool>(&self, flags: Flags, is_needed: bool) -> Option<Option<u32>> {
+        if !is_needed && !flags.intersects(RECEIPTED | Flags::FENCE) {
+            return Some(None);
+        }
+        let may_wait = !QUICK && !flags.contains(Flags::FENCE) && self.has_room_for_operation();
+        may_wait.then(|| Some(self.outbound.next_id()))
+    }
+
+    /// The id that the record of an answer will have, or `None` if the operation must take the general path.
+    #[inline(always)]
+    fn plan_answer(&self, flags: Flags) -> Option<u32> {
+        (!flags.contains(Flags::FENCE) && !self.inbound.is_full()).then(|| self.inbound.next_id())
+    }
+
+    /// With no receipt to wait for, and no card, the operation is already over.
+    #[inline(always)]
+    fn note_sent<L: Link>(&mut self, id: PeerId, protocol: Protocol, len: usize, whole: Whole) -> Attempt {
+        let Whole { request, context, flags, message_id, receipt } = whole;
         self.statistics.count(Lane::of::<L>(), protocol, len);
-        if let (false, Work::Whole { context, flags, .. }) = (L::CARD, work) {
-            let completion = Completion::new(context, flags - Flags::COMPLETION);
+        if receipt.is_some() {
+            self.peers[id].begun += 1;
+            let (_, outbound) = self.add_outbound(id, request, len);
+            (outbound.context, outbound.flags, outbound.message_id) = (context, flags, message_id);
+            (outbound.stage, outbound.awaits_delivery) = (Stage::Sent, true);
+            outbound.count_sent::<L>(len);
+        } else if !L::CARD {
+            let completion = Completion::new(context, request.completion_flags());
             self.reporter.complete_later(&completion, flags.contains(Flags::COMPLETION));
         }
+        Some(Ok(()))
     }
-}
-
-#[inline(always)]
-fn needs_record<L: Link>(config: &super::core::Config, peer: &Peer, flags: Flags) -> bool {
-    flags.intersects(WAITS) || L::CARD && (config.in_order_writes || needs_receipt(config, peer, flags))
-}
-
-/// Whether an emulated write or an atomic over a card must wait to be applied, as a native write does.
-/// A later fence could not otherwise hold a native operation back behind it. And until the handshake
-/// the application cannot know that its write is emulated, so completion must mean the same.
-#[inline(always)]
-pub fn needs_receipt(config: &super::core::Config, peer: &Peer, flags: Flags) -> bool {
-    config.caps.contains(Flags::FENCE) || peer.features.is_none() && flags.contains(Flags::COMPLETION)
 }

@@ -1,70 +1,79 @@
 //! Containers that stop allocating once traffic is steady.
 
+/// What a [`Table`] holds. It stays in its slot, since it is too large to move cheaply.
+pub trait Record: Default {
+    /// Lets go of what it holds, and resets what its next user might not set.
+    fn clear(&mut self);
+}
+
 /// Records that a peer names by id. An id carries its slot's generation, so a stale one finds nothing.
+#[derive(Default)]
 pub struct Table<T> {
-    slots: Vec<Slot<T>>,
+    /// Each with its id, or `NO_RECORD` while it is free.
+    slots: Vec<(u32, T)>,
+    /// The next id of each free slot.
     free: Vec<u32>,
 }
 
-struct Slot<T> {
-    id: u32,
-    value: Option<T>,
-}
-
 const INDEX_BITS: u32 = 22;
+/// No table grows to the index in this id.
+pub const NO_RECORD: u32 = u32::MAX;
 
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self { slots: Vec::new(), free: Vec::new() }
-    }
-}
-
-impl<T> Table<T> {
+impl<T: Record> Table<T> {
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.slots.len() - self.free.len()
     }
 
+    #[inline(always)]
     pub fn is_full(&self) -> bool {
-        self.len() == 1 << INDEX_BITS
+        self.free.is_empty() && self.slots.len() == index_of(NO_RECORD)
     }
 
-    /// The table must not be full.
+    /// The id that `add` will give next.
     #[inline(always)]
-    pub fn insert(&mut self, value: T) -> u32 {
-        let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[index as usize];
-        slot.value = Some(value);
-        slot.id
+    pub fn next_id(&self) -> u32 {
+        self.free.last().copied().unwrap_or(self.slots.len() as u32)
+    }
+
+    /// A cleared record. The table must not be full.
+    #[inline(always)]
+    pub fn add(&mut self) -> (u32, &mut T) {
+        let id = self.free.pop().unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[index_of(id)];
+        slot.0 = id;
+        (id, &mut slot.1)
     }
 
     #[cold]
     fn grow(&mut self) -> u32 {
-        let id = self.slots.len() as u32;
-        self.slots.push(Slot { id, value: None });
-        id
+        self.slots.push((NO_RECORD, T::default()));
+        self.slots.len() as u32 - 1
     }
 
     #[inline(always)]
     pub fn get(&mut self, id: u32) -> Option<&mut T> {
-        self.slots.get_mut(index_of(id) as usize).filter(|slot| slot.id == id)?.value.as_mut()
+        let (found, record) = self.slots.get_mut(index_of(id))?;
+        (*found == id).then_some(record)
     }
 
-    /// Drops a record that exists.
+    /// Ends a record that exists.
     #[inline(always)]
     pub fn remove(&mut self, id: u32) {
-        let slot = &mut self.slots[index_of(id) as usize];
-        slot.id = id.wrapping_add(1 << INDEX_BITS);
-        slot.value = None;
-        self.free.push(index_of(id));
+        let slot = &mut self.slots[index_of(id)];
+        slot.0 = NO_RECORD;
+        slot.1.clear();
+        self.free.push(id.wrapping_add(1 << INDEX_BITS));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        self.slots.iter().filter_map(|slot| Some((slot.id, slot.value.as_ref()?)))
+        self.slots.iter().filter(|(id, _)| *id != NO_RECORD).map(|(id, record)| (*id, record))
     }
 }
 
-fn index_of(id: u32) -> u32 {
-    id & ((1 << INDEX_BITS) - 1)
+#[inline(always)]
+fn index_of(id: u32) -> usize {
+    (id & ((1 << INDEX_BITS) - 1)) as usize
 }
 
 /// Byte vectors to reuse.
@@ -78,7 +87,7 @@ impl Spares {
     /// A burst's memory beyond this goes back to the allocator.
     const MOST_BYTES: usize = 4 << 20;
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Vec<u8> {
         let vector = self.vectors.pop().unwrap_or_default();
         self.bytes -= vector.capacity();

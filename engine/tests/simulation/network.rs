@@ -206,7 +206,7 @@ impl<const ORDERED: bool, const CARD: bool> SimulatedLink<ORDERED, CARD> {
         Self { network, node, reaches, limits, ids: HashMap::new(), stdin: std::io::stdin() }
     }
 
-    fn post(&mut self, post: Post, has_token: bool, effect: impl FnOnce() -> Effect) -> Result<(), Busy> {
+    fn post(&mut self, post: Post, has_token: bool, effect: impl FnOnce() -> Effect) -> Result<(), NotTaken> {
         let (&to, _) = self.ids.iter().find(|(_, id)| **id == post.peer).expect("work goes only to open peers");
         let network = &mut *self.network.lock();
         let held =
@@ -221,9 +221,9 @@ impl<const ORDERED: bool, const CARD: bool> SimulatedLink<ORDERED, CARD> {
     }
 }
 
-fn filled(len: usize, fill: impl FnOnce(&mut [u8])) -> Vec<u8> {
+fn filled(len: usize, fill: impl Fill) -> Vec<u8> {
     let mut bytes = vec![0xdd; len];
-    fill(&mut bytes);
+    fill(&mut bytes).expect("host memory can be copied");
     bytes
 }
 
@@ -251,13 +251,7 @@ impl<const ORDERED: bool, const CARD: bool> Link for SimulatedLink<ORDERED, CARD
         self.ids.retain(|_, id| *id != peer);
     }
 
-    fn send(
-        &mut self,
-        post: Post,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        attached: Option<Segment>,
-    ) -> Result<(), Busy> {
+    fn send(&mut self, post: Post, len: usize, fill: impl Fill, attached: Option<Segment>) -> Result<(), NotTaken> {
         assert!(len + attached.map_or(0, |segment| segment.buffer.len()) <= self.limits.packet);
         self.post(post, CARD, || Effect::Packet { head: filled(len, fill), attached })
     }
@@ -268,12 +262,12 @@ impl<const ORDERED: bool, const CARD: bool> Link for SimulatedLink<ORDERED, CARD
         if network.chance(failures) { Err(Error::NO_MEMORY) } else { Ok(network.register(self.node, buffer)) }
     }
 
-    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy> {
+    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), NotTaken> {
         assert!(self.limits.reads && local.buffer.len() as u64 == remote.len && local.buffer.len() <= self.limits.rdma);
         self.post(post, true, || Effect::Read { local, remote })
     }
 
-    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), Busy> {
+    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), NotTaken> {
         assert!(self.limits.writes && local.buffer.len() <= self.limits.rdma);
         self.post(post, true, || Effect::Write { copy: Vec::new(), local: Some(local), remote, data })
     }
@@ -281,10 +275,10 @@ impl<const ORDERED: bool, const CARD: bool> Link for SimulatedLink<ORDERED, CARD
     fn write_copy(
         &mut self,
         post: Post,
-        fill: impl FnOnce(&mut [u8]),
+        fill: impl Fill,
         remote: RemoteSpan,
         data: Option<u32>,
-    ) -> Result<(), Busy> {
+    ) -> Result<(), NotTaken> {
         assert!(self.limits.writes && remote.len as usize <= self.limits.packet);
         self.post(post, true, || Effect::Write { copy: filled(remote.len as usize, fill), local: None, remote, data })
     }

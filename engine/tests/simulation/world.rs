@@ -176,7 +176,11 @@ impl World {
                 endpoint.send(Message { buffers, destination: peer as u64, tag, data, flags, context })
             }
             Kind::Write { target, .. } => endpoint.write(Rma { remote: &spans(target), ..rma }),
-            Kind::Read { source } => endpoint.read(Rma { remote: &spans(source), ..rma }),
+            Kind::Read { source } => endpoint.read(Rma {
+                remote: &spans(source),
+                flags: flags - Flags::INJECT - Flags::REMOTE_CQ_DATA,
+                ..rma
+            }),
             &Kind::Add { fetches } => endpoint.atomic(Atomic {
                 kind: if fetches { AtomicKind::Fetch } else { AtomicKind::Write },
                 datatype: fabric_sys::FI_UINT64,

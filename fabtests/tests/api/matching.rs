@@ -165,6 +165,7 @@ fn a_claimed_message_is_reserved() {
         a.flush(OTHER, &b);
         let (context, first, second) = (claim_context(), inbox(size), inbox(size));
         assert_eq!(peek(&b, 9, context, FI_CLAIM).unwrap().len, size);
+        assert_eq!(peek(&b, 9, context, FI_CLAIM).unwrap_err().err, FI_EINVAL, "the context is in use");
         b.trecv(second, 9, 3);
         assert_eq!(b.received().context, 3);
         assert_eq!(peek(&b, 9, 4, 0).unwrap_err().err, FI_ENOMSG);

@@ -5,7 +5,7 @@ pub mod process;
 
 use std::time::{Duration, Instant};
 
-use engine::{Address, Busy, Events, Link, PeerId, Pin, Post, Purpose, Segment, Token};
+use engine::{Address, Events, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment, Token};
 use link_shm::ShmLink;
 use rustix::event::{PollFd, PollFlags, poll};
 use shim::{Buffer, Fault, RemoteSpan};
@@ -91,8 +91,12 @@ impl Node {
         peer
     }
 
-    pub fn try_send(&mut self, peer: PeerId, bytes: &[u8]) -> Result<(), Busy> {
-        self.link.send(post(peer, 0), bytes.len(), |space| space.copy_from_slice(bytes), None)
+    pub fn try_send(&mut self, peer: PeerId, bytes: &[u8]) -> Result<(), NotTaken> {
+        let fill = |space: &mut [u8]| {
+            space.copy_from_slice(bytes);
+            Ok(())
+        };
+        self.link.send(post(peer, 0), bytes.len(), fill, None)
     }
 
     pub fn send(&mut self, peer: PeerId, bytes: &[u8]) {

@@ -119,10 +119,7 @@ impl raw::Queue for Queue {
         let first = self.piece(work.pieces.first());
         let operation = match (work.action, work.buffers) {
             (Action::Send, buffers) if work.inline => {
-                match buffers {
-                    &[buffer] => copy::read(buffer, &mut block),
-                    _ => copy::gather(buffers, 0, &mut block),
-                }
+                copy::gather(buffers, 0, &mut block)?;
                 Operation::Send(Payload::Inline(&block, work.len))
             }
             (Action::Send, [_]) => Operation::Send(Payload::One(first)),
@@ -162,11 +159,13 @@ impl raw::Queue for Queue {
     }
 
     #[inline(always)]
-    fn poll(&mut self, outcomes: &mut impl Outcomes) {
+    fn may_have_completions(&mut self) -> bool {
         self.queues.flush_receives();
-        if !self.queues.start_polling() {
-            return;
-        }
+        self.queues.start_polling()
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, outcomes: &mut impl Outcomes) {
         while let Some(completion) = self.queues.poll() {
             if completion.is_finished_request() {
                 outcomes.sent(ticket(completion));

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use engine::{Address, Busy, Events, Limits, Link, PeerId, Pin, Post, Purpose, Segment, Token};
+use engine::{Address, Busy, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment, Token};
 use prov_common::logged;
 use rdma::efa::{INLINE_BYTES, Piece, QueueConfig, Queues};
 use rustix::event::{EventfdFlags, eventfd};
@@ -118,7 +118,7 @@ impl SrdLink {
 
     /// Posts fresh work, unless its peer or the pool has no room for it.
     #[inline(always)]
-    fn start(&mut self, post: Post, action: Action, len: usize, fill: impl FnOnce(&mut [u8])) -> Result<(), Busy> {
+    fn start(&mut self, post: Post, action: Action, len: usize, fill: impl Fill) -> Result<(), NotTaken> {
         let standing = self.peers.get(post.peer).standing;
         if standing != Standing::Ready && (self.waits_for_receiver(action, post.token) || standing == Standing::Gone) {
             return Err(Busy);
@@ -127,16 +127,9 @@ impl SrdLink {
     }
 
     #[inline(always)]
-    fn post(
-        &mut self,
-        class: Class,
-        post: Post,
-        action: Action,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Result<(), Busy> {
+    fn post(&mut self, class: Class, post: Post, action: Action, len: usize, fill: impl Fill) -> Result<(), NotTaken> {
         let route = &self.peers.get(post.peer).route;
-        let staged = self.send_pool.stage(class, (post.peer, post.token, action), len, fill).ok_or(Busy)?;
+        let staged = self.send_pool.stage(class, (post.peer, post.token, action), len, fill)?;
         let block = (len < self.inline_limit).then_some(staged.block);
         // SAFETY: the pool is no larger than the queue. Until the completion, the slot stays taken,
         // and the engine keeps its segments valid and the peer open.
@@ -171,13 +164,7 @@ impl Link for SrdLink {
     }
 
     #[inline(always)]
-    fn send(
-        &mut self,
-        post: Post,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        attached: Option<Segment>,
-    ) -> Result<(), Busy> {
+    fn send(&mut self, post: Post, len: usize, fill: impl Fill, attached: Option<Segment>) -> Result<(), NotTaken> {
         match attached {
             None => self.start(post, Action::Send, len, fill),
             Some(segment) => self.start(post, Action::SendWith(piece(segment)), len, fill),
@@ -189,23 +176,17 @@ impl Link for SrdLink {
     }
 
     #[inline(always)]
-    fn read(&mut self, post: Post, local: Segment, from: RemoteSpan) -> Result<(), Busy> {
-        self.start(post, Action::Read(piece(local), remote(from)), 0, |_| ())
+    fn read(&mut self, post: Post, local: Segment, from: RemoteSpan) -> Result<(), NotTaken> {
+        self.start(post, Action::Read(piece(local), remote(from)), 0, |_| Ok(()))
     }
 
     #[inline(always)]
-    fn write(&mut self, post: Post, local: Segment, to: RemoteSpan, data: Option<u32>) -> Result<(), Busy> {
-        self.start(post, Action::Write(piece(local), remote(to), data), 0, |_| ())
+    fn write(&mut self, post: Post, local: Segment, to: RemoteSpan, data: Option<u32>) -> Result<(), NotTaken> {
+        self.start(post, Action::Write(piece(local), remote(to), data), 0, |_| Ok(()))
     }
 
     #[inline(always)]
-    fn write_copy(
-        &mut self,
-        post: Post,
-        fill: impl FnOnce(&mut [u8]),
-        to: RemoteSpan,
-        data: Option<u32>,
-    ) -> Result<(), Busy> {
+    fn write_copy(&mut self, post: Post, fill: impl Fill, to: RemoteSpan, data: Option<u32>) -> Result<(), NotTaken> {
         self.start(post, Action::WriteStaged(remote(to), data), to.len as usize, fill)
     }
 
@@ -215,10 +196,13 @@ impl Link for SrdLink {
     }
 
     #[inline(always)]
+    fn may_have_events(&mut self) -> bool {
+        self.queues.start_polling() || self.needs_attention
+    }
+
+    #[inline(always)]
     fn poll(&mut self, events: &mut impl Events) {
-        if self.queues.start_polling() {
-            self.take_completions(events);
-        }
+        self.take_completions(events);
         if self.needs_attention {
             self.attend(events);
         }

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use rdma::efa::{Piece, Queues};
+use rdma::efa::{Queues, ReceiveShape};
 use rdma::{Access, PinnedBuffer, ProtectionDomain};
 
 pub struct ReceivePool {
     base: usize,
     count: usize,
     stride: usize,
-    len: u16,
-    key: u32,
+    shape: ReceiveShape,
     _memory: PinnedBuffer,
 }
 
@@ -22,8 +21,7 @@ impl ReceivePool {
             base: memory.as_ptr().expose_provenance(),
             count,
             stride,
-            len: packet as u16,
-            key: memory.region().lkey(),
+            shape: ReceiveShape::new(packet as u32, memory.region().lkey()),
             _memory: memory,
         })
     }
@@ -40,9 +38,8 @@ impl ReceivePool {
     /// The card does not hold the buffer, and `queues` is dropped before the pool.
     #[inline(always)]
     pub unsafe fn post(&self, buffer: ReceiveBuffer, queues: &mut Queues) {
-        let piece = Piece { address: buffer.address as u64, len: self.len.into(), key: self.key };
         // SAFETY: the caller's promise. The queue is as deep as the pool.
-        unsafe { queues.post_receive(buffer.id, &[piece], true) };
+        unsafe { queues.post_whole_receive(buffer.id, buffer.address as u64, &self.shape) };
     }
 }
 

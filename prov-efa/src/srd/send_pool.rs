@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use engine::{PeerId, Token};
+use engine::{Busy, Fill, NotTaken, PeerId, Token};
 use rdma::efa::{INLINE_BYTES, Piece};
 use rdma::{Access, PinnedBuffer, ProtectionDomain};
 
@@ -114,17 +114,25 @@ impl SendPool {
         class: Class,
         (peer, token, action): (PeerId, Token, Action),
         len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Option<Staged<'_>> {
+        fill: impl Fill,
+    ) -> Result<Staged<'_>, NotTaken> {
         assert!(len <= SMALL_BYTES || (class != Class::Small && len <= self.large_bytes));
         let id = self.free[class as usize];
-        let slot = self.slots.get_mut(usize::from(id))?;
-        self.free[class as usize] = slot.next_free;
+        let (id, slot) = match self.slots.get_mut(usize::from(id)) {
+            Some(slot) => {
+                self.free[class as usize] = slot.next_free;
+                (id, slot)
+            }
+            None => take_large_instead(class, &mut self.free, &mut self.slots).ok_or(Busy)?,
+        };
         (slot.peer, slot.token, slot.action, slot.staged) = (peer, token, action, len as u16);
         let buffer = slot.buffer;
         // SAFETY: the slot was free, so the card has no use for its buffer, which holds `len` bytes.
-        fill(unsafe { std::slice::from_raw_parts_mut(buffer, len) });
-        Some(Staged {
+        if let Err(failed) = fill(unsafe { std::slice::from_raw_parts_mut(buffer, len) }) {
+            self.release(id);
+            return Err(failed.into());
+        }
+        Ok(Staged {
             id,
             piece: Piece { address: buffer as u64, len: len as u32, key: self.key },
             // SAFETY: every buffer is longer than a block, and starts out zeroed.
@@ -151,4 +159,12 @@ impl SendPool {
         }
         (0..).zip(is_free).filter_map(|(id, is_free)| (!is_free).then_some(id)).collect()
     }
+}
+
+/// Small work can use a large slot when its own are all taken.
+#[cold]
+fn take_large_instead<'a>(class: Class, free: &mut [u16; 3], slots: &'a mut [Slot]) -> Option<(u16, &'a mut Slot)> {
+    let top = &mut free[Class::Large as usize];
+    let slot = slots.get_mut(usize::from(*top)).filter(|_| class == Class::Small)?;
+    Some((std::mem::replace(top, slot.next_free), slot))
 }

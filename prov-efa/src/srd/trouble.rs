@@ -112,7 +112,10 @@ impl SrdLink {
             && let Some((peer, work)) = self.backoff.next()
         {
             let post = Post { peer, token: work.token, more: true };
-            let fill = |buffer: &mut [u8]| buffer.copy_from_slice(&work.staged);
+            let fill = |buffer: &mut [u8]| {
+                buffer.copy_from_slice(&work.staged);
+                Ok(())
+            };
             self.post(Class::Resend, post, work.action, work.staged.len(), fill).expect("a slot is free");
         }
         self.queues.flush();

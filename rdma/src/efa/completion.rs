@@ -108,12 +108,6 @@ impl Completion {
         self.head & (STATUS | QUEUE | OPERATION) == RECEIVE_QUEUE
     }
 
-    /// Whether a receive reports a peer's write with immediate data.
-    #[inline(always)]
-    pub fn is_remote_write(self) -> bool {
-        self.head & OPERATION == WRITE
-    }
-
     /// Whether a remote write took no receive buffer.
     #[inline(always)]
     pub fn is_unsolicited(self) -> bool {

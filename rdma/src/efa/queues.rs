@@ -8,7 +8,7 @@ use super::receive::{self, ReceiveRing};
 use super::relay::{self, Relay};
 use super::ring::{Doorbell, Ring};
 use super::send::{self, SendRing};
-use super::{Capabilities, Card, Completion, Piece, QueueConfig, Request, dv};
+use super::{Capabilities, Card, Completion, Piece, QueueConfig, ReceiveShape, Request, dv};
 use crate::{CompletionChannel, CompletionQueue, Error, Gid, ProtectionDomain, QueuePair, Result};
 
 /// Posting never fails: whatever goes wrong comes back as a completion. The caller keeps no more
@@ -147,6 +147,20 @@ impl Queues {
                 relay.post_receives(waiting + 1);
             }
         }
+    }
+
+    /// As [`post_receive`](Self::post_receive) with `more`, for one of many buffers that are alike.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn post_whole_receive(&mut self, id: u16, address: u64, shape: &ReceiveShape) {
+        if let Some(rings) = &mut self.rings {
+            rings.receive.push_whole(id, address, shape);
+        } else if let Some(relay) = &mut self.relay {
+            relay.push_receive(self.waiting_receives, id, &[Piece { address, ..shape.piece }]);
+        }
+        self.waiting_receives += 1;
     }
 
     /// How many buffers wait for [`flush_receives`](Self::flush_receives).

@@ -9,6 +9,26 @@ pub(super) const ENTRY_BYTES: usize = 16;
 const FIRST: u64 = 1 << 62;
 const LAST: u64 = 1 << 63;
 
+/// The length and key that many receive buffers of one piece share.
+#[derive(Debug)]
+pub struct ReceiveShape {
+    pub(super) piece: Piece,
+    word: u64,
+}
+
+impl ReceiveShape {
+    pub fn new(len: u32, key: u32) -> Self {
+        let piece = Piece { address: 0, len, key };
+        Self { piece, word: sizes(&piece) | FIRST | LAST }
+    }
+}
+
+/// No message is longer than the field, so the rest of a larger buffer goes unused.
+#[inline(always)]
+fn sizes(piece: &Piece) -> u64 {
+    u64::from(piece.len.min(u16::MAX.into())) << 16 | u64::from(piece.key & KEY_MASK) << 32
+}
+
 #[derive(Debug)]
 pub(super) struct ReceiveRing {
     ring: Ring,
@@ -26,14 +46,22 @@ impl ReceiveRing {
         for (index, piece) in pieces.iter().enumerate() {
             let first = if index == 0 { FIRST } else { 0 };
             let last = if index + 1 == pieces.len() { LAST } else { 0 };
-            // No message is longer than the field, so the rest of a larger buffer goes unused.
-            let sizes = u64::from(piece.len.min(u16::MAX.into())) << 16 | u64::from(piece.key & KEY_MASK) << 32;
-            let entry = self.ring.next();
-            self.ring.advance(|_| ());
-            self.written = self.written.wrapping_add(1);
-            // SAFETY: the entry is inside the ring, and has two words.
-            unsafe { entry.cast::<[u64; 2]>().write([piece.address, sizes | first | last | u64::from(id)]) };
+            self.push_entry(id, piece.address, sizes(piece) | first | last);
         }
+    }
+
+    #[inline(always)]
+    pub fn push_whole(&mut self, id: u16, address: u64, shape: &ReceiveShape) {
+        self.push_entry(id, address, shape.word);
+    }
+
+    #[inline(always)]
+    fn push_entry(&mut self, id: u16, address: u64, word: u64) {
+        let entry = self.ring.next();
+        self.ring.advance(|_| ());
+        self.written = self.written.wrapping_add(1);
+        // SAFETY: the entry is inside the ring, and has two words.
+        unsafe { entry.cast::<[u64; 2]>().write([address, word | u64::from(id)]) };
     }
 
     #[inline(always)]

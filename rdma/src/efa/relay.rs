@@ -245,18 +245,21 @@ impl Relay {
             // SAFETY: the poll is open.
             Poll::Open if unsafe { call!(self.cq, next_poll) } == 0 => {}
             Poll::Started => self.poll = Poll::Open,
-            _ => return self.next_pending(),
+            _ => {
+                self.finish_polling();
+                return (!self.pending.is_empty()).then(|| self.take_pending());
+            }
         }
         // SAFETY: the poll is on an entry.
         Some(unsafe { self.current() })
     }
 
-    #[inline(never)]
-    fn next_pending(&mut self) -> Option<Completion> {
-        self.finish_polling();
+    /// Not an `Option`, which would be returned in memory and keep every other completion there too.
+    #[cold]
+    fn take_pending(&mut self) -> Completion {
         let completion;
-        (completion, self.extension) = self.pending.pop_front()?;
-        Some(completion)
+        (completion, self.extension) = self.pending.pop_front().expect("one is pending");
+        completion
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use fabric_sys as sys;
 
 use crate::{Context, Error, FabricAddress, Flags};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Completion {
     pub context: Context,
     pub flags: Flags,

@@ -3,7 +3,7 @@
 //! The shim has already checked null pointers and piece counts, and has settled `flags`: they hold
 //! the endpoint's defaults where the call takes none, `INJECT` for the inject calls,
 //! `REMOTE_CQ_DATA` exactly when `data` counts, and `COMPLETION` exactly when success is to be
-//! written to the CQ.
+//! written to the CQ. A read has neither `INJECT` nor `REMOTE_CQ_DATA`.
 
 use crate::{Buffer, Flags};
 

@@ -9,7 +9,7 @@ mod posted;
 mod tests;
 mod unexpected;
 
-pub use posted::{Matched, Posted, PostedQueue, Rest};
+pub use posted::{Filled, Matched, Posted, PostedQueue, Rest};
 pub use unexpected::UnexpectedQueue;
 
 /// A receive's source when it takes any.

@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::chains::Chains;
 use super::{ANY_SOURCE, Cover, Envelope, Pattern};
-use crate::memory::Buffers;
+use crate::memory::{Buffers, copy};
 
 pub struct Posted {
     pub pattern: Pattern,
@@ -38,10 +38,28 @@ pub struct Matched {
     pub share: Option<Arc<()>>,
 }
 
+/// What a completion says of a receive that one message has filled.
+pub struct Filled {
+    pub context: Context,
+    pub address: u64,
+    pub wanted: bool,
+}
+
 impl Posted {
+    /// Copies a whole message in, if the receive is one buffer of host memory with room for it.
+    #[inline(always)]
+    pub fn fill(&self, payload: &[u8]) -> Option<Filled> {
+        let Self { buffer, context, wanted, .. } = *self;
+        if self.rest.is_some() || payload.len() > buffer.len() || buffer.is_on_device() {
+            return None;
+        }
+        copy::write(buffer, payload).ok()?;
+        Some(Filled { context, address: buffer.address(), wanted })
+    }
+
     /// Gives a message of `len` bytes its buffers, and says whether the receive is used up.
     /// A used-up receive must be dropped before the message completes.
-    #[inline]
+    #[inline(always)]
     pub fn carve(&mut self, len: usize) -> (Matched, bool) {
         let mut matched = Matched { context: self.context, buffers: Buffers::new(), wanted: self.wanted, share: None };
         let mut used_up = true;
@@ -103,14 +121,14 @@ impl PostedQueue {
         self.fresh.len() != self.fresh.capacity()
     }
 
-    /// Takes the oldest receive of all, if it matches and is `suitable`.
+    /// Gives a whole message to the oldest receive of all, if that matches and can be [`Filled`] with it.
     #[inline(always)]
-    pub fn pop_oldest_if(&mut self, envelope: Envelope, suitable: impl FnOnce(&Posted) -> bool) -> Option<Posted> {
-        if !self.indexed.is_empty() {
-            return None;
-        }
-        let oldest = self.fresh.front()?;
-        if oldest.pattern.matches(envelope) && suitable(oldest) { self.fresh.pop_front() } else { None }
+    pub fn fill_oldest(&mut self, envelope: Envelope, payload: &[u8]) -> Option<Filled> {
+        let oldest = self.fresh.front().filter(|oldest| self.indexed.is_empty() && oldest.pattern.matches(envelope))?;
+        let filled = oldest.fill(payload)?;
+        // It has no `rest`, so this only spares the check for one to drop.
+        std::mem::forget(self.fresh.pop_front());
+        Some(filled)
     }
 
     /// The oldest receive that matches.
@@ -133,7 +151,7 @@ impl PostedQueue {
     }
 
     /// Takes what a message of `len` bytes needs of the oldest receive that matches.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, envelope: Envelope, len: usize) -> Option<Matched> {
         let (place, posted) = self.find(envelope)?;
         let (matched, used_up) = posted.carve(len);

@@ -36,7 +36,7 @@ impl UnexpectedQueue {
     }
 
     /// The oldest message that matches, which stays queued unless `remove` is set.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, pattern: &Pattern, remove: bool) -> Option<usize> {
         if !self.indexed.is_empty()
             && let Some(key) = self.search(pattern)

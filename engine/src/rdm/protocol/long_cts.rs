@@ -9,11 +9,11 @@ use crate::rdm::inbound::Inbound;
 use crate::rdm::outbound::{Outbound, Stage};
 use crate::rdm::outlet::{Outlet, Work};
 use crate::rdm::peers::Reply;
-use crate::{Busy, Link, PeerId};
+use crate::{Link, NotTaken, PeerId};
 
 impl Outbound {
     /// Sends what the peer has allowed.
-    pub fn stream<L: Link>(&mut self, outlet: &mut Outlet<'_, L>, id: u32, segment: usize) -> Result<(), Busy> {
+    pub fn stream<L: Link>(&mut self, outlet: &mut Outlet<'_, L>, id: u32, segment: usize) -> Result<(), NotTaken> {
         let receive_id = self.receive_id.unwrap_or(0);
         while self.sent < self.allowed {
             let (offset, count) = (self.sent, segment.min(self.allowed - self.sent));
@@ -27,8 +27,8 @@ impl Outbound {
 }
 
 impl Inbound {
-    pub fn expect_stream(&mut self, send_id: u32, wants_receipt: bool) {
-        (self.send_id, self.wants_receipt, self.allowed) = (Some(send_id), wants_receipt, Some(0));
+    pub fn expect_stream(&mut self, wants_receipt: bool) {
+        (self.wants_receipt, self.allowed) = (wants_receipt, Some(0));
     }
 }
 

@@ -1,18 +1,19 @@
 //! Long read (sections 4.1, 4.5 and 4.7): the receiver reads the sender's buffer, or refuses to.
 
-use shim::{Buffer, Error, Fault};
+use shim::{Buffer, Error, Fault, RemoteSpan};
 use wire::{Control, Span, Transfer};
 use zerocopy::FromBytes;
 
 use super::message::Assembly;
 use super::rdma::spans_len;
 use crate::device::{self, Export};
+use crate::memory::push_all;
 use crate::rdm::core::Core;
 use crate::rdm::inbound::{Inbound, PullStage};
 use crate::rdm::outbound::{Outbound, Spans, Stage};
 use crate::rdm::outlet::{Outlet, Work, outlet};
 use crate::rdm::peers::{Agreed, Reply};
-use crate::{Busy, Link, PeerId, Purpose};
+use crate::{Link, NotTaken, PeerId, Purpose, Segment};
 
 impl Outbound {
     /// Opens the payload to the peer's reads, if it has `least` bytes and can be. GPU memory costs so
@@ -20,24 +21,27 @@ impl Outbound {
     pub fn lend<L: Link>(&mut self, outlet: &mut Outlet<'_, L>, least: usize) -> bool {
         match self.payload.buffers() {
             _ if !outlet.peer.agreed.contains(Agreed::LONG_READ) => false,
-            &[buffer] if !L::CARD && buffer.is_on_device() => self.cursor.lend_device(buffer),
+            &[buffer] if !L::CARD && buffer.is_on_device() => self.cursor.lend_device(outlet, buffer),
             buffers if self.len < least && !buffers.iter().any(Buffer::is_on_device) => false,
             buffers => self.cursor.pin(outlet, buffers, Purpose::Lend).is_ok() && self.cursor.is_pinned(),
         }
     }
 
     pub fn lent_spans(&self) -> Spans {
-        self.cursor.spans(self.payload.buffers())
+        let mut spans = self.cursor.spans(self.payload.buffers());
+        if let (Some(export), Some(span)) = (&self.cursor.export, spans.first_mut()) {
+            span.address = (std::ptr::from_ref::<Export>(export).addr() as u64).into();
+        }
+        spans
     }
 }
 
 impl Inbound {
-    pub fn expect_pull(&mut self, send_id: u32, sources: &[Span], start: usize) {
-        self.send_id = Some(send_id);
+    pub fn expect_pull(&mut self, sources: &[Span], start: usize) {
         // A runt may be the whole message, which leaves nothing to read or to acknowledge.
         if start < self.len || start == 0 {
             (self.pull.stage, self.pull.start, self.pull.cursor.offset) = (PullStage::Wanted, start, start);
-            self.pull.sources.extend(sources.iter().copied());
+            push_all(&mut self.pull.sources, sources.iter().copied());
         }
     }
 }
@@ -61,14 +65,23 @@ impl Core {
     }
 
     /// Posts the reads of a transfer.
-    pub fn pull<L: Link>(&mut self, link: &mut L, id: u32) -> Result<(), Busy> {
+    pub fn pull<L: Link>(&mut self, link: &mut L, id: u32) -> Result<(), NotTaken> {
         let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.fault.is_none()) else { return Ok(()) };
         let limits = &self.lanes[self.peers[inbound.peer].lane as usize].limits;
         let outlet = &mut outlet!(self, link, inbound.peer, true);
         let (pull, buffers) = (&mut inbound.pull, &inbound.target.buffers);
-        if let Some(export) = pull.cursor.export.take() {
-            let is_copied = inbound.target.is_open() && device::import(&export, buffers, inbound.len);
-            pull.stage = if is_copied { PullStage::Posted } else { PullStage::Refusing };
+        if let (Some(export), Some(loan)) = (&mut pull.cursor.export, pull.sources.first()) {
+            if pull.stage == PullStage::Wanted {
+                let is_copied = inbound.target.is_open() && device::import(export, buffers, inbound.len);
+                pull.stage = if is_copied { PullStage::Reading } else { PullStage::Refusing };
+            }
+            if pull.stage == PullStage::Reading {
+                // The driver cannot tell whether the sender has taken its buffer back. The link can.
+                let local = Segment { buffer: device::proof_in(export), key: 0 };
+                let remote = RemoteSpan { address: loan.address.get(), len: 1, key: loan.key.get() };
+                outlet.rdma(Work::Inbound(id), |link, post| link.read(post, local, remote))?;
+                (pull.stage, inbound.tokens) = (PullStage::Posted, inbound.tokens + 1);
+            }
         } else if pull.stage == PullStage::Wanted {
             let can_read = limits.reads && pull.cursor.pin(outlet, buffers, Purpose::Destination).is_ok();
             pull.stage = if can_read { PullStage::Reading } else { PullStage::Refusing };
@@ -146,8 +159,8 @@ impl Core {
         if let Some(&Assembly::Inbound(id)) = self.assemblies.get(&(from, message_id))
             && let Some(inbound) = self.inbound.get(id).filter(|inbound| inbound.pull.stage == PullStage::Refused)
         {
-            inbound.pull.stage = PullStage::None;
-            inbound.expect_stream(send_id, wants_receipt);
+            (inbound.pull.stage, inbound.send_id) = (PullStage::None, Some(send_id));
+            inbound.expect_stream(wants_receipt);
             self.advance_inbound(id);
         } else {
             self.drop_packet(from, &"it resumes a message that was not refused");

@@ -1,16 +1,16 @@
 //! Messages (sections 3.2 and 4.2): choosing a protocol, the eager and medium ones, and matching.
 
-use shim::{Completion, Flags};
+use shim::{Buffer, Completion, Flags};
 use wire::{Header, Message, MessageProtocol};
 
-use crate::memory::{self, Target, copy};
+use crate::memory::{self, copy};
 use crate::rdm::core::Core;
-use crate::rdm::inbound::{Inbound, Outcome};
+use crate::rdm::inbound::Outcome;
 use crate::rdm::matching::{Envelope, Matched};
 use crate::rdm::outbound::{Outbound, Stage, message_flag};
 use crate::rdm::outlet::{Outlet, Work};
 use crate::rdm::statistics::Protocol;
-use crate::{Busy, Limits, Link, PeerId};
+use crate::{Limits, Link, NotTaken, PeerId};
 
 /// Where a message's later request packets go.
 #[derive(Clone, Copy)]
@@ -43,7 +43,7 @@ impl Outbound {
         id: u32,
         tag: Option<u64>,
         segment: usize,
-    ) -> Result<(), Busy> {
+    ) -> Result<(), NotTaken> {
         let (len, receipt, cq_data) = (self.len as u64, self.receipt(id), self.cq_data());
         let message_id = self.message_id.unwrap_or(outlet.peer.next_id);
         let header = |protocol| Header::Message(Message { id: message_id, tag, cq_data, protocol });
@@ -60,18 +60,16 @@ impl Outbound {
             self.stage = Stage::Sent;
             return Ok(());
         }
-        let sources = self.lent_spans();
-        let protocol = match self.stage {
-            Stage::Lend => MessageProtocol::Read { len, send_id: id, sources: &sources, runt: 0, offset: 0 },
-            Stage::Ask => MessageProtocol::Cts {
-                len,
-                send_id: id,
-                receipt: receipt.is_some(),
-                after_nack: self.message_id.is_some(),
-            },
-            _ => MessageProtocol::Eager { receipt },
-        };
-        self.send_request(outlet, id, &header(protocol))?;
+        if self.stage == Stage::Whole {
+            self.send_request(outlet, id, &header(MessageProtocol::Eager { receipt }))?;
+        } else {
+            let (sources, after_nack) = (self.lent_spans(), self.message_id.is_some());
+            let protocol = match self.stage {
+                Stage::Lend => MessageProtocol::Read { len, send_id: id, sources: &sources, runt: 0, offset: 0 },
+                _ => MessageProtocol::Cts { len, send_id: id, receipt: receipt.is_some(), after_nack },
+            };
+            self.send_request(outlet, id, &header(protocol))?;
+        }
         self.take_message_id(outlet);
         Ok(())
     }
@@ -99,7 +97,7 @@ pub fn segment_of(message: &Message<'_>) -> Option<(u64, usize)> {
 }
 
 impl Core {
-    #[inline]
+    #[inline(always)]
     pub fn on_message(&mut self, from: PeerId, message: &Message<'_>, payload: &[u8], packet: &[u8]) {
         if let MessageProtocol::Cts { after_nack: true, send_id, receipt, .. } = message.protocol {
             return self.resume_after_nack(from, message.id, send_id, receipt);
@@ -130,7 +128,7 @@ impl Core {
 
     /// Starts a message on its way into a receive, or into nothing if it is to be `discarded`.
     /// Returns the transfer, if it takes one.
-    #[inline]
+    #[inline(always)]
     pub fn accept(
         &mut self,
         from: PeerId,
@@ -141,28 +139,39 @@ impl Core {
     ) -> Option<u32> {
         let len = message_len(message, payload);
         let fits = if discarded { len } else { len.min(memory::total_len(&matched.buffers)) };
-        let buffer = matched.buffers.first().map_or(0, shim::Buffer::address);
+        let buffer = matched.buffers.first().map_or(0, Buffer::address);
         let completion =
             Completion { len: fits, buffer, ..receive_completion(matched.context, message.tag, message.cq_data) };
         let outcome = Outcome { completion, wanted: matched.wanted, overflow: len - fits, share: matched.share };
-        if let MessageProtocol::Eager { receipt } = message.protocol {
-            copy::scatter(&matched.buffers, 0, payload);
-            self.acknowledge(from, receipt, message.id);
-            self.report(from, outcome, None);
-            return None;
-        }
-        let mut inbound = Inbound::new(from, Target::local(matched.buffers), outcome, len);
+        let MessageProtocol::Eager { receipt } = message.protocol else {
+            return self.accept_first_request(from, message, payload, &matched.buffers, outcome);
+        };
+        let fault = copy::scatter(&matched.buffers, 0, payload).err().map(|failed| Box::new(failed.into()));
+        self.conclude(from, outcome, fault, receipt, Some(message.id));
+        None
+    }
+
+    #[inline(never)]
+    fn accept_first_request(
+        &mut self,
+        from: PeerId,
+        message: &Message<'_>,
+        payload: &[u8],
+        buffers: &[Buffer],
+        outcome: Outcome,
+    ) -> Option<u32> {
+        let send_id = match message.protocol {
+            MessageProtocol::Eager { receipt } | MessageProtocol::Medium { receipt, .. } => receipt,
+            MessageProtocol::Cts { send_id, .. } | MessageProtocol::Read { send_id, .. } => Some(send_id),
+        };
+        let (id, inbound) = self.add_inbound(from, outcome, message_len(message, payload), send_id)?;
+        memory::push_all(&mut inbound.target.buffers, buffers.iter().copied());
         inbound.message_id = Some(message.id);
         match message.protocol {
-            MessageProtocol::Eager { receipt } | MessageProtocol::Medium { receipt, .. } => {
-                (inbound.send_id, inbound.wants_receipt) = (receipt, receipt.is_some());
-            }
-            MessageProtocol::Cts { send_id, receipt, .. } => inbound.expect_stream(send_id, receipt),
-            MessageProtocol::Read { send_id, sources, runt, .. } => {
-                inbound.expect_pull(send_id, sources, runt as usize)
-            }
+            MessageProtocol::Eager { .. } | MessageProtocol::Medium { .. } => inbound.wants_receipt = send_id.is_some(),
+            MessageProtocol::Cts { receipt, .. } => inbound.expect_stream(receipt),
+            MessageProtocol::Read { sources, runt, .. } => inbound.expect_pull(sources, runt as usize),
         }
-        let id = self.add_inbound(inbound)?;
         self.assemblies.insert((from, message.id), Assembly::Inbound(id));
         self.begin_inbound(from, id, segment_of(message).map_or(0, |(offset, _)| offset), payload);
         Some(id)

@@ -16,6 +16,7 @@ const MOST_BYTES: usize = 1 << 30;
 pub struct Stash {
     by_id: HashMap<(PeerId, u32), Packets>,
     bytes: usize,
+    is_releasing: bool,
 }
 
 impl Stash {
@@ -67,11 +68,16 @@ impl Core {
     /// Handles every kept request whose turn has come.
     #[inline(never)]
     pub fn release_stash(&mut self, from: PeerId) {
+        // Each packet that is handled comes back here.
+        if std::mem::replace(&mut self.stash.is_releasing, true) {
+            return;
+        }
         while let Some(packets) = self.stash.by_id.remove(&(from, self.peers[from].expected_id)) {
             self.peers[from].stashed -= 1;
             self.stash.bytes -= packets.0.len();
-            packets.iter().for_each(|packet| self.dispatch(from, &wire::parse(packet), packet));
+            packets.iter().for_each(|packet| _ = self.on_packet(from, None, packet));
             self.spares.give(packets.0);
         }
+        self.stash.is_releasing = false;
     }
 }

@@ -4,7 +4,7 @@ use arrayvec::ArrayVec;
 use shim::{Buffer, Error, Flags, IOV_LIMIT, RemoteSpan, Result};
 use wire::Span;
 
-use crate::device::Export;
+use crate::device::{self, Export};
 use crate::memory::{self, Region};
 use crate::rdm::outlet::Outlet;
 use crate::{Link, Pin, Purpose, Segment};
@@ -45,18 +45,29 @@ impl Cursor {
         Ok(())
     }
 
-    /// Lends one buffer of GPU memory to a process on this host, if it can be.
-    pub fn lend_device(&mut self, buffer: Buffer) -> bool {
-        self.export = crate::device::export(buffer).map(Box::new);
-        self.pins.extend(self.export.as_ref().map(|_| Pin::default()));
-        self.is_pinned()
+    /// Lends one buffer of GPU memory to a process on this host, if it can be. The link lends a byte of
+    /// the handle in its place.
+    pub fn lend_device<L: Link>(&mut self, outlet: &mut Outlet<'_, L>, buffer: Buffer) -> bool {
+        self.export = device::export(buffer).map(Box::new);
+        let proof = self.export.as_deref_mut().map(device::proof_in);
+        proof.is_some_and(|proof| self.pin(outlet, &[proof], Purpose::Lend).is_ok())
     }
 
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        if self.is_pinned() || self.export.is_some() {
+            self.unpin();
+        }
+        self.offset = 0;
+    }
+
+    #[inline(never)]
     pub fn unpin(&mut self) {
-        self.export = None;
         self.pins.clear();
+        self.export = None;
     }
 
+    #[inline(always)]
     pub fn is_pinned(&self) -> bool {
         !self.pins.is_empty()
     }
@@ -68,6 +79,7 @@ impl Cursor {
     }
 
     /// The next remote piece, of at most `most` bytes, or `None` at the end of `remote`.
+    #[inline(always)]
     pub fn next_remote(&self, remote: &[Span], most: usize) -> Option<RemoteSpan> {
         let (index, offset) = memory::locate(remote.iter().map(|span| span.len.get() as usize), self.offset)?;
         let address = remote[index].address.get().wrapping_add(offset as u64);
@@ -80,6 +92,7 @@ impl Cursor {
     }
 
     /// The next piece of both lists, or `None` at the end of either.
+    #[inline(always)]
     pub fn next(&self, local: &[Buffer], remote: &[Span], most: usize) -> Option<(Segment, RemoteSpan)> {
         let remote = self.next_remote(remote, most)?;
         let (index, offset) = memory::locate(local.iter().map(Buffer::len), self.offset)?;
@@ -88,6 +101,10 @@ impl Cursor {
     }
 }
 
+#[inline(always)]
 pub fn spans_len(spans: &[Span]) -> usize {
-    spans.iter().fold(0, |sum, span| sum.saturating_add(span.len.get() as usize))
+    match spans {
+        [span] => span.len.get() as usize,
+        _ => spans.iter().fold(0, |sum, span| sum.saturating_add(span.len.get() as usize)),
+    }
 }

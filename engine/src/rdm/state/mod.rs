@@ -2,6 +2,7 @@
 
 mod post;
 mod progress;
+mod receive;
 mod routes;
 mod watch;
 

@@ -1,31 +1,29 @@
-//! The transfer calls. Each tries the quick path in line, and leaves everything else to a function
+//! The transmit calls. Each tries the quick path in line, and leaves everything else to a function
 //! that checks it fully and, if it must, gives it a record and a place in the peer's queue.
 
+use arrayvec::ArrayVec;
 use shim::{
-    Atomic, AtomicKind, Buffer, Context, Error, FabricAddress, Flags, Message, Receive, RemoteSpan, Result, Rma,
+    Atomic, AtomicKind, Buffer, Context, Error, FabricAddress, Flags, IOV_LIMIT, Message, RemoteSpan, Result, Rma,
 };
 
 use super::{State, on_lane};
-use crate::memory::{apart, copy, total_len};
+use crate::memory::{apart, copy, push_all, total_len};
 use crate::rdm::core::Core;
-use crate::rdm::matching::Posted;
-use crate::rdm::outbound::{Outbound, Payload, Request};
+use crate::rdm::outbound::Request;
 use crate::rdm::peers::Lane;
-use crate::rdm::protocol::atomic::atomic_count;
+use crate::rdm::protocol::atomic::{element_size, most_bytes};
 use crate::rdm::protocol::rdma::BLOCK;
-use crate::rdm::pump::BUSY_PEERS_A_POLL;
-use crate::rdm::quick::{Attempt, needs_receipt, span};
-use crate::rdm::receive::{SPECIAL, source_of};
+use crate::rdm::quick::{Attempt, span};
 use crate::{Busy, Link, PeerId, Transport};
-
-/// Beyond this many operations with records, posts get `FI_EAGAIN`. It is far above any transmit
-/// queue's size, because a legal MPI program may leave that many large sends unmatched.
-const MOST_OPERATIONS: usize = 1 << 16;
 
 /// What every kind of post has.
 struct Draft<'a> {
+    request: Request,
     destination: FabricAddress,
     len: usize,
+    /// What a record holds until its operation completes, and what it takes a copy of.
+    lent: &'a [Buffer],
+    fleeting: &'a [Buffer],
     remote: &'a [RemoteSpan],
     cq_data: u64,
     flags: Flags,
@@ -43,25 +41,12 @@ impl Core {
     fn quick_route(&mut self, index: FabricAddress, len: usize) -> Option<(PeerId, Lane)> {
         self.peers.route(index).filter(|(_, peer)| len < peer.quick_len as usize).map(|(id, peer)| (id, peer.lane))
     }
+}
 
-    /// An inject's buffers are the caller's again when the call returns, so a record takes a copy.
-    fn payload(&mut self, buffers: &[Buffer], flags: Flags) -> Payload {
-        if flags.contains(Flags::INJECT) {
-            self.copy_of(&[buffers])
-        } else {
-            Payload::Lent(buffers.iter().copied().collect())
-        }
-    }
-
-    fn copy_of(&mut self, lists: &[&[Buffer]]) -> Payload {
-        let mut bytes = self.spares.take();
-        for buffers in lists {
-            let start = bytes.len();
-            bytes.resize(start + total_len(buffers), 0);
-            copy::gather(buffers, 0, &mut bytes[start..]);
-        }
-        Payload::Copied(bytes)
-    }
+/// An inject's buffers are the caller's again when the call returns.
+#[inline(always)]
+fn lent_and_fleeting(buffers: &[Buffer], flags: Flags) -> (&[Buffer], &[Buffer]) {
+    if flags.contains(Flags::INJECT) { (&[], buffers) } else { (buffers, &[]) }
 }
 
 impl<T: Transport> State<T> {
@@ -84,11 +69,12 @@ impl<T: Transport> State<T> {
     #[inline(never)]
     fn send_general(&mut self, message: &Message<'_>) -> Result<()> {
         let &Message { buffers, destination, tag, data, flags, context } = message;
-        let len = total_len(buffers);
+        let (request, len, (lent, fleeting)) =
+            (Request::Message { tag }, total_len(buffers), lent_and_fleeting(buffers, flags));
         self.post(
-            Draft { destination, len, remote: &[], cq_data: data, flags, context },
+            Draft { request, destination, len, lent, fleeting, remote: &[], cq_data: data, flags, context },
+            #[inline(always)]
             |state, id, lane| on_lane!(state, lane, |link| state.core.send_eager::<_, false>(link, id, message, len)),
-            |core| (Request::Message { tag }, core.payload(buffers, flags)),
         )
     }
 
@@ -111,15 +97,15 @@ impl<T: Transport> State<T> {
 
     #[inline(never)]
     fn write_general(&mut self, rma: &Rma<'_>) -> Result<()> {
-        let draft = rma_draft(rma)?;
+        let draft = rma_draft(Request::Write, rma)?;
         let len = draft.len;
         if self.core.config.in_order_writes {
             self.check_in_order(rma)?;
         }
         self.post(
             draft,
+            #[inline(always)]
             |state, id, lane| on_lane!(state, lane, |link| state.core.write_whole::<_, false>(link, id, rma, len)),
-            |core| (Request::Write, core.payload(rma.buffers, rma.flags)),
         )
     }
 
@@ -129,7 +115,7 @@ impl<T: Transport> State<T> {
         let id = self.resolve(rma.peer)?;
         self.await_handshake(id)?;
         let (len, mut offset) = (total_len(rma.buffers), 0);
-        let is_copied = len <= self.core.lane(id).limits.packet && !rma.buffers.iter().any(copy::is_on_device);
+        let is_copied = len <= self.core.lane(id).limits.packet && !rma.buffers.iter().any(Buffer::is_on_device);
         for buffer in rma.buffers.iter().filter(|_| !is_copied) {
             offset += buffer.len();
             let lengths = rma.remote.iter().map(|span| span.len as usize);
@@ -163,51 +149,47 @@ impl<T: Transport> State<T> {
 
     #[inline(never)]
     fn read_general(&mut self, rma: &Rma<'_>) -> Result<()> {
-        // Endpoint-wide flags reach reads too, and these two mean nothing to them.
-        let flags = rma.flags - Flags::INJECT - Flags::REMOTE_CQ_DATA;
+        let draft = rma_draft(Request::Read, rma)?;
+        let len = draft.len;
         self.post(
-            Draft { flags, ..rma_draft(rma)? },
-            |_, _, _| None,
-            |core| (Request::Read, core.payload(rma.buffers, flags)),
+            draft,
+            #[inline(always)]
+            |state, id, lane| on_lane!(state, lane, |link| state.core.emulate_read(link, id, rma, len)),
         )
     }
 
     #[inline(never)]
     pub fn atomic(&mut self, atomic: &Atomic<'_>) -> Result<()> {
         let &Atomic { kind, datatype, op, operands, compare, results, peer, remote, data, flags, context } = atomic;
-        let target_len = remote_len(remote);
-        let size = shim::datatype_size(datatype).unwrap_or(0);
-        let most = atomic_count(kind, datatype, op)? * size;
-        if target_len > most {
-            log::warn!("an atomic of this kind takes at most {most} bytes, not {target_len}");
-            return Err(Error::MESSAGE_SIZE);
+        let (size, target_len) = (element_size(kind, datatype, op)?, remote_len(remote));
+        let (mut fleeting, mut len, mut joined) =
+            (operands, total_len(operands), ArrayVec::<_, { 2 * IOV_LIMIT }>::new());
+        let mut lengths_agree = len == target_len || op == fabric_sys::FI_ATOMIC_READ;
+        if kind != AtomicKind::Write {
+            lengths_agree &= total_len(results) == target_len;
         }
-        let lists = [
-            (operands, op != fabric_sys::FI_ATOMIC_READ),
-            (compare, kind == AtomicKind::Compare),
-            (results, kind != AtomicKind::Write),
-        ];
-        if lists.iter().any(|&(buffers, is_used)| is_used && total_len(buffers) != target_len) {
-            log::warn!("an atomic's operands, results and target must have the same number of elements");
-            return Err(Error::INVALID);
+        if kind == AtomicKind::Compare {
+            lengths_agree &= total_len(compare) == target_len;
+            push_all(&mut joined, operands.iter().copied());
+            push_all(&mut joined, compare.iter().copied());
+            (fleeting, len) = (&joined, len.wrapping_add(target_len));
+        }
+        if target_len > most_bytes(kind) || !lengths_agree {
+            return Err(misshapen_atomic(target_len, most_bytes(kind)));
         }
         if size > size_of::<u64>() {
             self.check_wide_atomics(peer)?;
         }
-        let len = total_len(operands) + total_len(compare);
+        let request = Request::Atomic { kind, datatype, op };
         self.post(
-            Draft { destination: peer, len, remote, cq_data: data, flags, context },
-            |state, id, lane| on_lane!(state, lane, |link| state.core.atomic_whole(link, id, atomic, len)),
-            |core| {
-                (
-                    Request::Atomic { kind, datatype, op, results: results.iter().copied().collect() },
-                    core.copy_of(&[operands, compare]),
-                )
-            },
+            Draft { request, destination: peer, len, lent: results, fleeting, remote, cq_data: data, flags, context },
+            #[inline(always)]
+            |state, id, lane| on_lane!(state, lane, |link| state.core.atomic_whole(link, id, atomic, fleeting, len)),
         )
     }
 
     /// Common builds of upstream's provider have no datatype wider than 8 bytes, and crash if sent one.
+    #[cold]
     fn check_wide_atomics(&mut self, index: FabricAddress) -> Result<()> {
         let id = self.resolve(index)?;
         if self.core.lane(id).datagram {
@@ -239,18 +221,24 @@ impl<T: Transport> State<T> {
     }
 
     #[inline(always)]
-    fn post(
-        &mut self,
-        mut draft: Draft<'_>,
-        directly: impl FnOnce(&mut Self, PeerId, Lane) -> Attempt,
-        describe: impl FnOnce(&mut Core) -> (Request, Payload),
-    ) -> Result<()> {
-        let is_inject = draft.flags.contains(Flags::INJECT);
+    fn post(&mut self, draft: Draft<'_>, directly: impl FnOnce(&mut Self, PeerId, Lane) -> Attempt) -> Result<()> {
         if !self.core.injectable(draft.flags, draft.len) {
-            log::warn!("an inject takes at most {} bytes, not {}", self.core.config.inject_size, draft.len);
-            return Err(Error::MESSAGE_SIZE);
+            return Err(not_injectable(draft.len, self.core.config.inject_size));
         }
-        let id = self.resolve(draft.destination)?;
+        let (id, lane, attempt) = match self.core.quick_route(draft.destination, 0) {
+            Some((id, lane)) => (id, lane, true),
+            None => self.slow_route(draft.destination)?,
+        };
+        match if attempt { directly(self, id, lane) } else { Some(Err(Busy)) } {
+            Some(Ok(())) => Ok(()),
+            attempt => self.record(id, &Draft { ..draft }, attempt == Some(Err(Busy))),
+        }
+    }
+
+    /// The live peer at `index`, and whether none of its requests is waiting.
+    #[inline(never)]
+    fn slow_route(&mut self, index: FabricAddress) -> Result<(PeerId, Lane, bool)> {
+        let id = self.resolve(index)?;
         if self.core.peers[id].doubts_next_id {
             self.await_handshake(id)?;
         }
@@ -259,88 +247,54 @@ impl<T: Transport> State<T> {
             log::warn!("cannot post: {}", fault.text);
             return Err(fault.error);
         }
-        let lane = peer.lane;
-        let is_busy = match if peer.requests.is_empty() { directly(self, id, lane) } else { Some(Err(Busy)) } {
-            Some(Ok(())) => return Ok(()),
-            attempt => attempt.is_some(),
-        };
-        // A queued inject would leave only if its caller went on polling, which it has no reason to do.
-        if is_busy && is_inject || self.core.outbound.len() >= MOST_OPERATIONS {
-            self.progress_aside();
-            return Err(Error::AGAIN);
-        }
-        let core = &mut self.core;
-        let (request, payload) = describe(core);
-        let changes_memory = matches!(request, Request::Write | Request::Atomic { .. });
-        if changes_memory && lane == Lane::Network && needs_receipt(&core.config, &core.peers[id], draft.flags) {
-            draft.flags |= Flags::DELIVERY_COMPLETE;
-        }
-        let mut outbound = Outbound::new(id, request, payload, draft.len);
-        outbound.targets.extend(draft.remote.iter().map(span));
-        (outbound.cq_data, outbound.flags, outbound.context) = (draft.cq_data, draft.flags, draft.context);
-        let request = core.add_outbound(outbound);
-        self.enqueue(id, request, draft.flags.contains(Flags::MORE));
-        Ok(())
-    }
-
-    fn enqueue(&mut self, id: PeerId, request: u32, more: bool) {
-        let peer = &mut self.core.peers[id];
-        peer.requests.push_back(request);
-        peer.quick_len = 0;
-        let lane = peer.lane;
-        self.core.make_ready(id);
-        on_lane!(self, lane, |link| {
-            self.core.pump(link, BUSY_PEERS_A_POLL);
-            if !more {
-                link.flush();
-            }
-        });
-    }
-
-    #[inline(always)]
-    pub fn receive(&mut self, receive: Receive<'_>) -> Result<()> {
-        let (core, kind) = (&mut self.core, usize::from(receive.tag.is_some()));
-        if let &[buffer] = receive.buffers
-            && core.config.takes_receives
-            && !receive.flags.intersects(SPECIAL)
-            && core.unexpected.queues[kind].is_empty()
-            && let Ok(source) = source_of(&receive, core.config.caps)
-            && core.posted[kind].has_room()
-        {
-            core.posted[kind].push(Posted::plain(&receive, source, buffer));
-            return Ok(());
-        }
-        apart(
-            receive.buffers,
-            #[inline(always)]
-            |buffers| self.receive_general(&Receive { buffers, ..receive }),
-        )
+        Ok((id, peer.lane, peer.requests.is_empty()))
     }
 
     #[inline(never)]
-    fn receive_general(&mut self, receive: &Receive<'_>) -> Result<()> {
-        let config = &self.core.config;
-        if !config.takes_receives {
-            log::warn!("this endpoint is not enabled, or takes its receives from a shared context");
-            return Err(Error::BAD_STATE);
+    fn record(&mut self, id: PeerId, draft: &Draft<'_>, is_busy: bool) -> Result<()> {
+        let &Draft { request, len, mut flags, .. } = draft;
+        // A queued inject would leave only if its caller went on polling, which it has no reason to do.
+        if is_busy && flags.contains(Flags::INJECT) || !self.core.has_room_for_operation() {
+            self.progress_aside();
+            return Err(Error::AGAIN);
         }
-        if let ([buffer], false) = (receive.buffers, receive.flags.intersects(SPECIAL)) {
-            if self.core.receive_plain(receive, source_of(receive, config.caps)?, buffer) {
-                self.flush();
+        let (core, mut copy) = (&mut self.core, None);
+        for buffer in draft.fleeting {
+            copy::append(*buffer, copy.get_or_insert_with(|| core.spares.take()))?;
+        }
+        let (lane, changes_memory) = (core.peers[id].lane, matches!(request, Request::Write | Request::Atomic { .. }));
+        if changes_memory && lane == Lane::Network && core.needs_receipt(id, flags) {
+            flags |= Flags::DELIVERY_COMPLETE;
+        }
+        let (record, outbound) = core.add_outbound(id, request, len);
+        push_all(&mut outbound.payload.memory.buffers, draft.lent.iter().copied());
+        push_all(&mut outbound.targets, draft.remote.iter().map(span));
+        outbound.payload.copy = copy;
+        (outbound.cq_data, outbound.flags, outbound.context) = (draft.cq_data, flags, draft.context);
+        on_lane!(self, lane, |link| {
+            self.core.submit(link, id, record);
+            if !flags.contains(Flags::MORE) {
+                link.flush();
             }
-            return Ok(());
-        }
-        let (posted, tagged) = (Posted::new(receive, config.caps, config.min_multi_receive)?, receive.tag.is_some());
-        if receive.flags.intersects(Flags::PEEK | Flags::CLAIM) {
-            if self.core.probe_unexpected(receive, posted).is_some() {
-                return self.core.report_no_message(receive);
-            }
-        } else if let Some(posted) = self.core.offer(tagged, posted) {
-            self.core.posted[usize::from(tagged)].push(posted);
-        }
-        self.flush();
+        });
         Ok(())
     }
+}
+
+#[cold]
+fn not_injectable(len: usize, most: usize) -> Error {
+    log::warn!("an inject takes at most {most} bytes, not {len}");
+    Error::MESSAGE_SIZE
+}
+
+#[cold]
+fn misshapen_atomic(len: usize, most: usize) -> Error {
+    if len > most {
+        log::warn!("an atomic of this kind takes at most {most} bytes, not {len}");
+        return Error::MESSAGE_SIZE;
+    }
+    log::warn!("an atomic's operands, results and target must have the same number of elements");
+    Error::INVALID
 }
 
 #[inline(always)]
@@ -358,22 +312,22 @@ fn rma_apart(rma: Rma<'_>, slow_path: impl FnOnce(&Rma<'_>) -> Result<()>) -> Re
     )
 }
 
+#[inline(always)]
 fn remote_len(remote: &[RemoteSpan]) -> usize {
-    remote.iter().fold(0, |sum, span| sum.saturating_add(span.len as usize))
+    match remote {
+        [span] => span.len as usize,
+        _ => remote.iter().fold(0, |sum, span| sum.saturating_add(span.len as usize)),
+    }
 }
 
-fn rma_draft<'a>(rma: &Rma<'a>) -> Result<Draft<'a>> {
-    let (len, remote_len) = (total_len(rma.buffers), remote_len(rma.remote));
-    if len != remote_len || rma.remote.is_empty() {
+#[inline(always)]
+fn rma_draft<'a>(request: Request, rma: &Rma<'a>) -> Result<Draft<'a>> {
+    let &Rma { buffers, peer, remote, data, flags, context } = rma;
+    let (len, remote_len, (lent, fleeting)) =
+        (total_len(buffers), remote_len(remote), lent_and_fleeting(buffers, flags));
+    if len != remote_len || remote.is_empty() {
         log::warn!("an RMA operation has {len} bytes here but {remote_len} at its target");
         return Err(Error::INVALID);
     }
-    Ok(Draft {
-        destination: rma.peer,
-        len,
-        remote: rma.remote,
-        cq_data: rma.data,
-        flags: rma.flags,
-        context: rma.context,
-    })
+    Ok(Draft { request, destination: peer, len, lent, fleeting, remote, cq_data: data, flags, context })
 }

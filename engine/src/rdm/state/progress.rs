@@ -17,7 +17,9 @@ const LINGER: Duration = Duration::from_secs(1);
 impl Core {
     #[inline(always)]
     fn poll<L: Link>(&mut self, link: &mut L, reader: &mut Reader<'_, '_>) {
-        link.poll(&mut Inbox::<L>::new(self, reader));
+        if link.may_have_events() {
+            link.poll(&mut Inbox::<L>::new(self, &mut reader.turn()));
+        }
         self.flush(link, BUSY_PEERS_A_POLL);
     }
 
@@ -34,10 +36,10 @@ impl<T: Transport> State<T> {
     #[inline(always)]
     pub fn progress(&mut self, reader: &mut Reader<'_, '_>) {
         if let Some(link) = &mut self.local {
-            self.core.poll(link, &mut reader.turn());
+            self.core.poll(link, reader);
         }
         if let Some(link) = &mut self.network {
-            self.core.poll(link, &mut reader.turn());
+            self.core.poll(link, reader);
         }
         if self.watch.count_poll() {
             self.look_at_clock();

@@ -109,6 +109,6 @@ impl Core {
         let header =
             Header::Write(Write { targets: &[], cq_data: None, protocol: WriteProtocol::Eager { receipt: None } });
         // A busy link is one with work outstanding, and the next tick tries again.
-        let _ = outlet!(self, link, id, false).any_packet(&header, Bytes::NONE, 0, Work::Courtesy);
+        let _ = outlet!(self, link, id, false).packet(&header, Bytes::NONE, 0, 0, Work::Courtesy);
     }
 }

@@ -1,5 +1,6 @@
 //! GPU memory, on softgpu. Its memory faults under the CPU, so any stray access ends the scenario.
 
+mod faults;
 mod nccl;
 
 use std::rc::Rc;

@@ -87,16 +87,16 @@ impl Entry {
 pub fn describe_packet(packet: &[u8]) -> String {
     use wire::{Control, Header};
     match wire::parse(packet).map(|packet| packet.header) {
-        Ok(Header::Message(wire::Message { tag: Some(tag), .. })) => format!("a message with tag {tag:#x}"),
-        Ok(Header::Message(_)) => "a message".to_owned(),
-        Ok(Header::Atomic(atomic)) => format!("atomic operation {} on type {}", atomic.op, atomic.datatype),
-        Ok(Header::Write(write)) if write.targets.is_empty() => "a probe".to_owned(),
-        Ok(Header::Write(_)) => "an emulated write".to_owned(),
-        Ok(Header::Read(_)) => "an emulated read".to_owned(),
-        Ok(Header::AtomicResponse { .. }) => "an atomic's result".to_owned(),
-        Ok(Header::Control(Control::Receipt { .. })) => "a delivery receipt".to_owned(),
-        Ok(Header::Control(_)) => "a protocol step".to_owned(),
-        Ok(Header::Data { .. } | Header::ReadResponse { .. }) | Err(_) => "part of a transfer".to_owned(),
+        Some(Header::Message(wire::Message { tag: Some(tag), .. })) => format!("a message with tag {tag:#x}"),
+        Some(Header::Message(_)) => "a message".to_owned(),
+        Some(Header::Atomic(atomic)) => format!("atomic operation {} on type {}", atomic.op, atomic.datatype),
+        Some(Header::Write(write)) if write.targets.is_empty() => "a probe".to_owned(),
+        Some(Header::Write(_)) => "an emulated write".to_owned(),
+        Some(Header::Read(_)) => "an emulated read".to_owned(),
+        Some(Header::AtomicResponse { .. }) => "an atomic's result".to_owned(),
+        Some(Header::Control(Control::Receipt { .. })) => "a delivery receipt".to_owned(),
+        Some(Header::Control(_)) => "a protocol step".to_owned(),
+        Some(Header::Data { .. } | Header::ReadResponse { .. }) | None => "part of a transfer".to_owned(),
     }
 }
 

@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use engine::{Address, Busy, Events, Limits, Link, PeerId, Pin, Post, Purpose, Segment};
+use engine::{Address, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment};
 use prov_common::logged;
 use rdma::PathOptions;
 use rustix::event::{EventfdFlags, epoll, eventfd};
@@ -157,8 +157,8 @@ impl RcLink {
     }
 
     #[inline(always)]
-    fn submit(&mut self, post: Post, entry: Entry) -> Result<(), Busy> {
-        self.state.enter().submit(post, entry, None::<(usize, fn(&mut [u8]))>)
+    fn submit(&mut self, post: Post, entry: Entry) -> Result<(), NotTaken> {
+        self.state.enter().submit(post, entry, None::<(usize, fn(&mut [u8]) -> _)>)
     }
 
     /// An inject has no completion to wait for, so closing must.
@@ -234,13 +234,7 @@ impl Link for RcLink {
     }
 
     #[inline(always)]
-    fn send(
-        &mut self,
-        post: Post,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]),
-        attached: Option<Segment>,
-    ) -> Result<(), Busy> {
+    fn send(&mut self, post: Post, len: usize, fill: impl Fill, attached: Option<Segment>) -> Result<(), NotTaken> {
         let (entry, mut state) = (Entry::new(Kind::Send, post.token), self.state.enter());
         // Each arm is compiled apart, so a small packet pays for neither attachments nor large slots.
         match attached {
@@ -257,12 +251,12 @@ impl Link for RcLink {
     }
 
     #[inline(always)]
-    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), Busy> {
+    fn read(&mut self, post: Post, local: Segment, remote: RemoteSpan) -> Result<(), NotTaken> {
         self.submit(post, with_local(rdma_entry(Kind::Read, post, remote, None), local))
     }
 
     #[inline(always)]
-    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), Busy> {
+    fn write(&mut self, post: Post, local: Segment, remote: RemoteSpan, data: Option<u32>) -> Result<(), NotTaken> {
         self.submit(post, with_local(rdma_entry(Kind::Write, post, remote, data), local))
     }
 
@@ -270,10 +264,10 @@ impl Link for RcLink {
     fn write_copy(
         &mut self,
         post: Post,
-        fill: impl FnOnce(&mut [u8]),
+        fill: impl Fill,
         remote: RemoteSpan,
         data: Option<u32>,
-    ) -> Result<(), Busy> {
+    ) -> Result<(), NotTaken> {
         self.state.enter().submit(post, rdma_entry(Kind::Write, post, remote, data), Some((remote.len as usize, fill)))
     }
 

@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use engine::{Busy, Fill, NotTaken};
 use prov_common::logged;
 use rdma::{Access, MemoryRegion, PinnedBuffer};
 use shim::{Error, Result};
@@ -50,13 +51,21 @@ impl Supplies {
         Ok(Self { room, small: Pool::new(cards, room)?, large: Pool::new(cards, LARGE_SLOTS_AT_A_TIME)? })
     }
 
-    /// A slot with the `len` bytes that `fill` writes. `None` if there is none and no more can be made.
+    /// A slot with the `len` bytes that `fill` writes. `Busy` if there is none and no more can be made.
     #[inline(always)]
-    pub fn copy(&mut self, cards: &Cards, len: usize, fill: impl FnOnce(&mut [u8])) -> Option<Slot> {
-        let slot = if len <= SMALL_LEN { self.small.free.pop()? } else { self.large.take(cards, len)? };
+    pub fn copy(&mut self, cards: &Cards, len: usize, fill: impl Fill) -> Result<Slot, NotTaken> {
+        let slot = if len <= SMALL_LEN { self.small.free.pop() } else { self.large.take(cards, len) }.ok_or(Busy)?;
         // SAFETY: the slot is ours alone, and has at least `len` initialised bytes.
-        fill(unsafe { std::slice::from_raw_parts_mut(slot.start.as_ptr(), len) });
-        Some(slot)
+        if let Err(failed) = fill(unsafe { std::slice::from_raw_parts_mut(slot.start.as_ptr(), len) }) {
+            self.give_back(slot, len);
+            return Err(failed.into());
+        }
+        Ok(slot)
+    }
+
+    #[inline(always)]
+    fn give_back(&mut self, slot: Slot, len: usize) {
+        if len <= SMALL_LEN { self.small.free.push(slot) } else { self.large.free.push(slot) }
     }
 
     /// Frees what an entry held.
@@ -64,7 +73,7 @@ impl Supplies {
     pub fn release(&mut self, entry: &mut Entry) {
         self.room += 1;
         if let Some(slot) = entry.copy.take() {
-            if entry.copy_len as usize <= SMALL_LEN { self.small.free.push(slot) } else { self.large.free.push(slot) }
+            self.give_back(slot, entry.copy_len as usize);
         }
     }
 }

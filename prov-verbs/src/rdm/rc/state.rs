@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
-use engine::{Address, Busy, Events, Post, Token};
+use engine::{Address, Busy, Events, Fill, NotTaken, Post, Token};
 use foldhash::HashMap;
 use rdma::sys;
 use shim::{Error, Fault};
@@ -72,19 +72,14 @@ pub struct State {
 impl State {
     /// Takes an entry. With `copy`, its first bytes are so many as that function writes.
     #[inline(always)]
-    pub fn submit(
-        &mut self,
-        post: Post,
-        mut entry: Entry,
-        copy: Option<(usize, impl FnOnce(&mut [u8]))>,
-    ) -> Result<(), Busy> {
+    pub fn submit(&mut self, post: Post, mut entry: Entry, copy: Option<(usize, impl Fill)>) -> Result<(), NotTaken> {
         let index = self.by_peer[post.peer.index()];
         let (connection, room) = (&mut self.connections[index as usize], self.supplies.room);
         if !connection.has_room(self.config.depth, room) {
             return Err(Busy);
         }
         if let Some((len, fill)) = copy {
-            (entry.copy, entry.copy_len) = (Some(self.supplies.copy(&self.cards, len, fill).ok_or(Busy)?), len as u32);
+            (entry.copy, entry.copy_len) = (Some(self.supplies.copy(&self.cards, len, fill)?), len as u32);
             // Entries that wait for a later signal hold small slots only, and never more than half the room.
             entry.quiet = post.token == Token::default() && len <= SMALL_LEN && room > self.config.quiet_above;
         }
