@@ -169,6 +169,10 @@ impl shim::CompletionQueue for Cq {
         staged.errors.pop_front()
     }
 
+    fn has_entries(&self) -> bool {
+        self.has_staged.load(Relaxed)
+    }
+
     fn signal(&self) -> Result<()> {
         let waiter = self.sources.waiter()?;
         self.signalled.store(true, SeqCst);

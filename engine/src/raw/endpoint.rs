@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use shim::{Atomic, AtomicKind, Binding, Error, EventSink, Flags, Message, Receive, Result, Rma, lock};
+use shim::{Atomic, AtomicKind, Binding, Canceller, Error, EventSink, Flags, Message, Receive, Result, Rma, lock};
 
-use super::hub::Hub;
+use super::hub::{self, Hub};
 use super::pool::Seat;
 use super::transfer::refuse;
 use super::{Pool, Queue, Shape, SharedSlots};
@@ -202,6 +202,11 @@ impl<D: Driver> shim::Endpoint for RawEndpoint<D> {
         op: fabric_sys::fi_op,
     ) -> Result<usize> {
         self.domain.adapter().atomic_count(kind, datatype, op)
+    }
+
+    fn canceller(&self) -> Option<Canceller> {
+        let reporter = self.seat.get().filter(|_| D::Queue::REPORTS_ABANDONED)?.hub.reporter.clone();
+        Some(Box::new(move |completion| reporter.fail(completion, hub::closed())))
     }
 }
 

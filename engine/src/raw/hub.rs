@@ -105,7 +105,7 @@ impl<Q: Queue> Hub<Q> {
         self.drain(state);
         state.room += entries;
         for record in sends.posted().chain(receives.posted()).filter(|_| Q::REPORTS_ABANDONED) {
-            self.fail(record, Fault::new(Error::CANCELED, "the endpoint was closed"));
+            self.fail(record, closed());
         }
     }
 
@@ -136,6 +136,10 @@ impl<Q: Queue> Hub<Q> {
             self.reporter.fail(completion, fault);
         }
     }
+}
+
+pub fn closed() -> Fault {
+    Fault::new(Error::CANCELED, "the endpoint was closed")
 }
 
 impl<Q: Queue> Source for Hub<Q> {

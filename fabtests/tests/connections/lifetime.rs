@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::ptr::{null_mut, without_provenance_mut};
 
 use fabric_client::{Buf, Object, Remote, sys::*};
 
@@ -68,6 +69,41 @@ pub fn closing_cancels_what_is_posted() {
     assert!(cancelled.into_iter().eq((1..=100).map(|context| (context, FI_ECANCELED))));
     let event = network.event();
     assert_eq!((event.kind, event.fid), (FI_SHUTDOWN, server.fid() as usize));
+}
+
+/// ofi_rxm reposts each good receive that it finds after closing, through the closed fid.
+pub fn a_closed_fid_lasts_until_its_completions_are_read() {
+    const FREED: u8 = 0xa5;
+    let network = Network::new();
+    let [client, server] = network.connect();
+    let (out, into) = (network.client.memory(8), network.server.memory(8));
+    out.buf.fill(7);
+    server.recv(into.buf, 0, 1).and_then(|()| client.send(out.buf, 0, 9)).unwrap();
+    network.client.outcome().unwrap();
+    client.close().unwrap();
+    assert_eq!(network.event().kind, FI_SHUTDOWN);
+
+    let (fid, cq) = (server.raw(), &network.server.cq);
+    // SAFETY: it only has the allocator overwrite what is freed.
+    let perturb = |byte: u8| assert_eq!(unsafe { libc::mallopt(libc::M_PERTURB, byte.into()) }, 1);
+    // SAFETY: the CQ is open.
+    let table = || unsafe { (*cq.raw()).ops };
+    let usual_table = table();
+    perturb(FREED);
+    server.close().unwrap();
+    perturb(0);
+    assert_eq!((network.server.outcome().unwrap().context, into.buf.to_vec()), (1, vec![7; 8]));
+
+    // SAFETY: that the fid can still be called is what is tested. The receive names no memory.
+    let posted = unsafe {
+        assert_ne!((*fid).msg.addr().to_ne_bytes(), [FREED; 8], "the fid was freed");
+        (*(*fid).msg).recv.unwrap()(fid, null_mut(), 0, null_mut(), 0, without_provenance_mut(2))
+    };
+    assert_eq!(posted, 0);
+    let failure = network.server.outcome().unwrap_err();
+    assert_eq!((failure.entry.context, failure.err), (2, FI_ECANCELED));
+    // The usual table comes back when the CQ lets go of the fid.
+    assert!(table() != usual_table && cq.next().unwrap().is_none() && table() == usual_table);
 }
 
 pub fn a_fault_ends_the_connection() {

@@ -60,6 +60,7 @@ fn on_soft_roce() {
         lifetime::refusals_are_errors_with_the_peers_data,
         lifetime::both_sides_hear_of_a_shutdown,
         lifetime::closing_cancels_what_is_posted,
+        lifetime::a_closed_fid_lasts_until_its_completions_are_read,
         lifetime::a_fault_ends_the_connection,
         lifetime::the_traffic_class_is_on_the_wire,
         transfers::vectors_and_empty_operations,

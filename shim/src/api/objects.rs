@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Atomic, AtomicKind, Buffer, Context, CqArray, EndpointHandle, Error, EventSink, FabricAddress, FailedCompletion,
-    Flags, Info, Message, Receive, Result, Rma,
+    Atomic, AtomicKind, Buffer, Completion, Context, CqArray, EndpointHandle, Error, EventSink, FabricAddress,
+    FailedCompletion, Flags, Info, Message, Receive, Result, Rma,
 };
 
 pub trait Domain: Send + Sync + 'static {
@@ -58,6 +58,8 @@ pub trait CompletionQueue: Waitable + Any {
     fn read_blocking(&self, array: &mut CqArray<'_>, timeout: Option<Duration>) -> Result<()>;
     /// Takes the next entry if it is an error.
     fn read_error(&self) -> Option<FailedCompletion>;
+    /// Whether entries wait to be read. It makes no progress.
+    fn has_entries(&self) -> bool;
     fn signal(&self) -> Result<()>;
 }
 
@@ -112,6 +114,9 @@ pub enum Binding<'a> {
     /// The [`Endpoint`] that `open_shared_receive` made.
     SharedReceive(&'a (dyn Any + Send + Sync)),
 }
+
+/// Reports an operation as cancelled, on the CQs and counters of an endpoint that has closed.
+pub type Canceller = Box<dyn Fn(Completion) + Send + Sync>;
 
 /// The shim makes a set of C tables for each implementation, so transfers are dispatched statically.
 /// Dropping an endpoint closes it.
@@ -177,5 +182,9 @@ pub trait Endpoint: Any + Send + Sync {
     }
     fn cancel(&self, _context: Context) -> Result<()> {
         Err(Error::NOT_IMPLEMENTED)
+    }
+    /// Asked just before closing. With one, the fid outlives the endpoint until its last completions are read.
+    fn canceller(&self) -> Option<Canceller> {
+        None
     }
 }

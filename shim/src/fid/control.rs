@@ -29,6 +29,8 @@ pub(super) struct Control {
     pub request: Option<(usize, ConnectionRequest)>,
     pub events: Option<Subscription>,
     domain_events: Option<BoundQueue>,
+    /// `bound` keeps them open.
+    pub completion_queues: Vec<*mut sys::fid_cq>,
     bound: Vec<Claim>,
     domain: Claim,
 }
@@ -91,6 +93,7 @@ impl Head {
                 }
                 attach(&cq.parent, &cq.claim, Some(Binding::CompletionQueue(&cq.queue, directions)))?;
                 control.selective.set(directions, flags & sys::FI_SELECTIVE_COMPLETION != 0);
+                control.completion_queues.push(other.cast());
                 Ok(())
             } else if let Some(counter) = Object::<CounterState>::recognise(other) {
                 let local = sys::FI_SEND | sys::FI_RECV | sys::FI_READ | sys::FI_WRITE;

@@ -7,6 +7,7 @@ use fabric_sys as sys;
 
 use super::domain::DomainState;
 use super::error_data::ErrorData;
+use super::remains::Keeper;
 use super::{BASE, Class, Object, control_wait, is_waitable, require_waitable, table};
 use crate::entry::{copy_text, entries, input, null_pointer, output, refuse, refuse_flags, timeout};
 use crate::{CompletionQueue, CqArray, CqFormat, Error, FabricAddress, Fault, Result};
@@ -20,6 +21,7 @@ pub(super) struct CqState {
     pub waitable: bool,
     api_version: u32,
     error_data: ErrorData,
+    pub remains: Keeper,
 }
 
 impl Class for CqState {
@@ -83,7 +85,7 @@ fn explain(fault: &Fault) -> &str {
     }
 }
 
-static CQ_OPS: sys::fi_ops_cq = sys::fi_ops_cq {
+pub(super) static CQ_OPS: sys::fi_ops_cq = sys::fi_ops_cq {
     size: size_of::<sys::fi_ops_cq>(),
     read: Some(read),
     readfrom: Some(read_from),
@@ -112,8 +114,14 @@ entries!(
         };
         let waitable = is_waitable(attributes.wait_obj)?;
         let queue = domain.domain.open_cq(attributes.size, waitable)?;
-        let state =
-            CqState { queue, format, waitable, api_version: domain.info.api_version, error_data: ErrorData::default() };
+        let state = CqState {
+            queue,
+            format,
+            waitable,
+            api_version: domain.info.api_version,
+            error_data: ErrorData::default(),
+            remains: Keeper::default(),
+        };
         *opened =
             Object::open(sys::fid_cq { ops: table(&CQ_OPS), ..Default::default() }, state, &domain.claim, context);
         Ok(0)
@@ -124,18 +132,23 @@ entries!(
         control_wait(cq.waitable, || cq.queue.descriptor(), command, argument)
     }
 
-    fn read(fid: *mut sys::fid_cq, entries: *mut c_void, count: usize) -> isize {
+    pub(super) fn read(fid: *mut sys::fid_cq, entries: *mut c_void, count: usize) -> isize {
         let cq = Object::<CqState>::of(fid);
         cq.fill(entries, count, std::ptr::null_mut(), |array| cq.queue.read(array))
     }
 
-    fn read_from(fid: *mut sys::fid_cq, entries: *mut c_void, count: usize, sources: *mut FabricAddress) -> isize {
+    pub(super) fn read_from(
+        fid: *mut sys::fid_cq,
+        entries: *mut c_void,
+        count: usize,
+        sources: *mut FabricAddress,
+    ) -> isize {
         let cq = Object::<CqState>::of(fid);
         cq.fill(entries, count, sources, |array| cq.queue.read(array))
     }
 
     // A threshold is only a hint, so the first entry ends the wait.
-    fn read_from_blocking(
+    pub(super) fn read_from_blocking(
         fid: *mut sys::fid_cq,
         entries: *mut c_void,
         count: usize,
@@ -149,7 +162,7 @@ entries!(
         outcome.map_err(|error| if error == Error::TIMED_OUT { Error::AGAIN } else { error })
     }
 
-    fn read_blocking(
+    pub(super) fn read_blocking(
         fid: *mut sys::fid_cq,
         entries: *mut c_void,
         count: usize,

@@ -7,7 +7,7 @@ use fabric_sys as sys;
 use super::control::Control;
 use super::domain::DomainState;
 use super::slot::Head;
-use super::{BASE, Object, handles};
+use super::{BASE, Object, handles, remains};
 use crate::entry::{array, entries, input, not_implemented, output, refuse, refuse_flags, return_bytes};
 use crate::{Context, Error, Handle, Result, info, lock};
 
@@ -131,7 +131,7 @@ entries!(
         let mut control = std::mem::take(&mut *lock(&head.control));
         drop(control.events.take());
         // The claims in `control` outlast the endpoint.
-        drop(Box::from_raw(head.whole()));
+        remains::close(head.whole(), &control.completion_queues);
         Ok(0)
     }
 

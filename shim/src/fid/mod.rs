@@ -17,6 +17,7 @@ mod memory;
 mod message;
 mod passive;
 mod presets;
+mod remains;
 mod rma;
 mod slot;
 

@@ -54,6 +54,30 @@ impl<E> Slot<E> {
     }
 }
 
+impl<E: Endpoint> Slot<E> {
+    /// The header of its fid is still to be filled in.
+    pub(super) fn new(endpoint: E) -> Self {
+        let fid = sys::fid_ep {
+            fid: sys::fid::default(),
+            ops: table(&OPTION_OPS),
+            cm: table(&CONNECTION_OPS),
+            msg: table(const { &message::untagged::table::<E>() }),
+            tagged: table(const { &message::tagged::table::<E>() }),
+            rma: table(const { &rma::table::<E>() }),
+            atomic: table(const { &atomic::table::<E>() }),
+            collective: table(&NO_COLLECTIVES),
+        };
+        let head = Head {
+            fid: fid.into(),
+            presets: Presets::default(),
+            claim: Claim::default(),
+            control: Mutex::default(),
+            whole: OnceLock::new(),
+        };
+        Self { head, endpoint }
+    }
+}
+
 impl Head {
     /// # Safety
     /// `fid` is an endpoint that is open for `'a`.
@@ -97,24 +121,7 @@ pub struct EndpointHandle(pub Box<Slot<dyn Endpoint>>);
 
 impl EndpointHandle {
     pub fn new<E: Endpoint>(endpoint: E) -> Self {
-        let fid = sys::fid_ep {
-            fid: sys::fid::default(),
-            ops: table(&OPTION_OPS),
-            cm: table(&CONNECTION_OPS),
-            msg: table(const { &message::untagged::table::<E>() }),
-            tagged: table(const { &message::tagged::table::<E>() }),
-            rma: table(const { &rma::table::<E>() }),
-            atomic: table(const { &atomic::table::<E>() }),
-            collective: table(&NO_COLLECTIVES),
-        };
-        let head = Head {
-            fid: fid.into(),
-            presets: Presets::default(),
-            claim: Claim::default(),
-            control: Mutex::default(),
-            whole: OnceLock::new(),
-        };
-        Self(Box::new(Slot { head, endpoint }))
+        Self(Box::new(Slot::new(endpoint)))
     }
 
     /// Hands the endpoint to the application, which owns it until it calls `fi_close`.
