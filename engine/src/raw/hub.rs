@@ -21,11 +21,12 @@ pub struct Member<Q: Queue> {
 pub struct Members<Q: Queue> {
     only: Option<Box<Member<Q>>>,
     connected: Vec<Option<Box<Member<Q>>>>,
+    vacant: Vec<usize>,
 }
 
 impl<Q: Queue> Members<Q> {
     pub fn new() -> Self {
-        Self { only: None, connected: Vec::new() }
+        Self { only: None, connected: Vec::new(), vacant: Vec::new() }
     }
 
     #[inline(always)]
@@ -39,7 +40,7 @@ impl<Q: Queue> Members<Q> {
     }
 
     pub fn add(&mut self, member: Member<Q>) -> usize {
-        let index = self.connected.iter().position(Option::is_none).unwrap_or(self.connected.len());
+        let index = self.vacant.pop().unwrap_or(self.connected.len());
         match self.place(index) {
             Some(place) => *place = Some(Box::new(member)),
             None => self.connected.push(Some(Box::new(member))),
@@ -48,7 +49,9 @@ impl<Q: Queue> Members<Q> {
     }
 
     fn remove(&mut self, index: usize) -> Option<Member<Q>> {
-        self.place(index)?.take().map(|member| *member)
+        let member = self.place(index)?.take()?;
+        self.vacant.push(index);
+        Some(*member)
     }
 }
 
