@@ -42,7 +42,7 @@ pub use path::{
 pub use pinned::PinnedBuffer;
 pub use port::{Gid, GidEntry, GidKind, LinkLayer, Port};
 pub use post::{Destination, Operation, Remote, SendFlags, Work, receive_request, status_text};
-pub use qp::{DataOrder, QueuePair, QueuePairSpec, ReceiveInto};
+pub use qp::{DataOrder, QueuePair, QueuePairSpec, ReceiveInto, first_granted};
 pub use rc::ConnectionSpec;
 pub use srq::SharedReceiveQueue;
 pub use sysfs::{PciAddress, PciInfo};

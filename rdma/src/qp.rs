@@ -109,6 +109,8 @@ impl QueuePair {
             attr.comp_mask |= sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         }
         let _numbering = lock_numbering();
+        // SAFETY: it is this thread's own. bnxt_re refuses a size without setting it.
+        unsafe { *libc::__errno_location() = libc::EINVAL };
         Ok(Self {
             // SAFETY: the caller's promise.
             raw: unsafe { Handle::new(call, create(&mut attr), destroy)? },
@@ -196,6 +198,17 @@ impl QueuePair {
     }
 }
 
+/// Halves `size` until `create` takes it, for limits that no query reveals. Only `EINVAL` says that a
+/// size is too large; any other failure may pass.
+pub fn first_granted<T>(mut size: u32, mut create: impl FnMut(u32) -> Result<T>) -> Result<(u32, T)> {
+    loop {
+        match create(size) {
+            Err(Error { errno: libc::EINVAL, .. }) if size > 0 => size /= 2,
+            outcome => return outcome.map(|made| (size, made)),
+        }
+    }
+}
+
 /// Asks in each way that libibverbs has understood, newest first: an unknown flag gives 0.
 fn data_order(arch: &str, query: impl Fn(u32) -> u32) -> DataOrder {
     // Other hosts, such as POWER, may reorder what the card wrote in order.
@@ -232,6 +245,15 @@ mod tests {
         } else {
             driver | (driver & 1) << 1
         }
+    }
+
+    #[test]
+    fn only_a_refused_size_is_halved() {
+        let error = |errno| Error::new("ibv_create_qp", errno);
+        let above_100 = |errno| first_granted(256, |size| if size > 100 { Err(error(errno)) } else { Ok(()) });
+        assert_eq!(above_100(libc::EINVAL), Ok((64, ())));
+        assert_eq!(above_100(libc::ENOMEM), Err(error(libc::ENOMEM)));
+        assert_eq!(first_granted::<()>(256, |_| Err(error(libc::EINVAL))), Err(error(libc::EINVAL)));
     }
 
     #[test]

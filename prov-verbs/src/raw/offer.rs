@@ -48,7 +48,7 @@ pub fn offer(rail: &Rail, kind: Kind, own_pieces: usize, hints: Option<&Info>) -
         ..base
     };
     let wanted = hints.map_or(0, |hints| hints.tx_size).clamp(info.tx_size, deepest);
-    let max_tx_size = send_depth(rail, kind, Shape { send_depth: wanted as u16, ..shape(&info) })?.into();
+    let max_tx_size = send_depth(rail, kind, Shape { send_depth: wanted as u16, ..shape(&info) }).into();
     info.tx_size = info.tx_size.min(max_tx_size);
     Some(Offer { info, max_tx_size, max_rx_size, ..Offer::default() })
 }
@@ -69,34 +69,34 @@ pub fn shape(info: &Info) -> Shape {
 /// No query reveals how much a device takes inline, so this makes queue pairs until one is granted.
 fn inline_limit(rail: &Rail, kind: Kind) -> Option<u32> {
     static LIMITS: Mutex<BTreeMap<(String, Kind), u32>> = Mutex::new(BTreeMap::new());
-    let (mut limits, key) = (lock(&LIMITS), (rail.name(), kind));
-    if let Some(&limit) = limits.get(&key) {
+    let key = (rail.name(), kind);
+    if let Some(&limit) = lock(&LIMITS).get(&key) {
         return Some(limit);
     }
     let smallest = Shape { send_depth: 1, receive_depth: 1, send_pieces: 1, receive_pieces: 1, ..Shape::default() };
-    let limit =
-        first_granted(rail, kind, settings::inline_size(), |inline_message| Shape { inline_message, ..smallest })?;
-    limits.insert(key, limit);
+    let limit = probe(rail, kind, settings::inline_size(), |inline_message| Shape { inline_message, ..smallest })?;
+    lock(&LIMITS).insert(key, limit);
     Some(limit)
 }
 
 /// As much of `shape`'s send queue as the device grants. mlx5 limits a queue's bytes, so that it reaches
 /// its stated depth only with entries that hold next to nothing inline.
-fn send_depth(rail: &Rail, kind: Kind, shape: Shape) -> Option<u16> {
+fn send_depth(rail: &Rail, kind: Kind, shape: Shape) -> u16 {
     static DEEPEST_GRANTED: Mutex<BTreeMap<(String, Kind), u16>> = Mutex::new(BTreeMap::new());
-    let mut depths = lock(&DEEPEST_GRANTED);
-    let granted = depths.entry((rail.name(), kind)).or_insert(DEFAULT_DEPTH as u16);
-    if shape.send_depth > *granted {
+    let key = (rail.name(), kind);
+    let mut granted = lock(&DEEPEST_GRANTED).get(&key).copied().unwrap_or(DEFAULT_DEPTH as u16);
+    if shape.send_depth > granted {
         let with_depth = |depth| Shape { send_depth: depth as u16, receive_depth: 1, ..shape };
-        *granted = (first_granted(rail, kind, shape.send_depth.into(), with_depth)? as u16).max(*granted);
+        granted = granted.max(probe(rail, kind, shape.send_depth.into(), with_depth).unwrap_or(0) as u16);
+        lock(&DEEPEST_GRANTED).insert(key, granted);
     }
-    Some(shape.send_depth.min(*granted))
+    shape.send_depth.min(granted)
 }
 
-/// Halves `size` until the device makes a queue pair of its `shape`.
-fn first_granted(rail: &Rail, kind: Kind, size: u32, shape: impl Fn(u32) -> Shape) -> Option<u32> {
+/// The first of `size` and its halves for which the device makes a queue pair of its `shape`.
+fn probe(rail: &Rail, kind: Kind, size: u32, shape: impl Fn(u32) -> Shape) -> Option<u32> {
     let pd = ProtectionDomain::new(&rail.context).map_err(prov_common::logged).ok()?;
     let (completions, _) = Completions::new(&rail.context, 2, false).ok()?;
-    let is_granted = |&size: &u32| QueuePair::new(completions.spec(&pd, kind, &shape(size))).is_ok();
-    std::iter::successors(Some(size), |&size| (size > 0).then_some(size / 2)).find(is_granted)
+    let granted = rdma::first_granted(size, |size| QueuePair::new(completions.spec(&pd, kind, &shape(size))));
+    granted.inspect_err(|error| log::info!("{}: {error}", rail.name())).ok().map(|(size, _)| size)
 }

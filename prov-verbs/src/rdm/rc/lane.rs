@@ -89,26 +89,15 @@ impl Lane {
 
     /// A queue pair with room for `depth` requests. Drivers don't say how much they can inline.
     pub fn queue_pair(&mut self, connection: u32, depth: usize) -> Result<QueuePair> {
-        let mut inline = self.inline;
-        loop {
-            let cap = sys::ibv_qp_cap {
-                max_send_wr: depth as u32,
-                max_send_sge: 2,
-                max_inline_data: inline,
-                ..Default::default()
-            };
-            let (pd, queue, kind) = (&self.pd, &self.completions, sys::ibv_qp_type::IBV_QPT_RC);
-            match self.receives.queue_pair(QueuePairSpec { pd, send_cq: queue, recv_cq: queue, kind, cap, send_ops: 0 })
-            {
-                Err(_) if inline > 0 => inline /= 2,
-                Err(error) => return Err(error),
-                Ok(queue_pair) => {
-                    self.inline = inline;
-                    self.connections.insert(queue_pair.number(), connection);
-                    return Ok(queue_pair);
-                }
-            }
-        }
+        let (pd, queue, kind) = (&self.pd, &self.completions, sys::ibv_qp_type::IBV_QPT_RC);
+        let (inline, queue_pair) = rdma::first_granted(self.inline, |max_inline_data| {
+            let cap =
+                sys::ibv_qp_cap { max_send_wr: depth as u32, max_send_sge: 2, max_inline_data, ..Default::default() };
+            self.receives.queue_pair(QueuePairSpec { pd, send_cq: queue, recv_cq: queue, kind, cap, send_ops: 0 })
+        })?;
+        self.inline = inline;
+        self.connections.insert(queue_pair.number(), connection);
+        Ok(queue_pair)
     }
 
     /// The packet in a buffer whose receive has completed, and that has not been released.
