@@ -8,6 +8,7 @@ use fabric_sys as sys;
 use rdma::{Context, Device, Gid, GidEntry, GidKind, LinkLayer, LocalPort, Port, PortAddress};
 use shim::{Error, Flags, Info, Result};
 
+use crate::recent::Recent;
 use crate::settings;
 
 /// Amazon's cards have no reliable connections, and belong to the `efa` provider.
@@ -23,6 +24,11 @@ pub struct Rail {
 
 /// Every active port that the settings admit. If there is none, the log says why.
 pub fn rails() -> Vec<Rail> {
+    static RAILS: Recent<Vec<Rail>> = Recent::new();
+    RAILS.get(find_rails)
+}
+
+fn find_rails() -> Vec<Rail> {
     let mut reasons = Vec::new();
     let mut devices = Device::list().inspect_err(|error| reasons.push(error.to_string())).unwrap_or_default();
     // Programs take the first entry, so like hosts must agree on it. libibverbs promises no order.

@@ -27,8 +27,7 @@ impl Provider for Verbs {
     }
 
     fn offers(&self, query: &Query<'_>) -> Result<Vec<Offer>> {
-        static RAILS: recent::Recent<Vec<discovery::Rail>> = recent::Recent::new();
-        let rails = RAILS.get(discovery::rails);
+        let rails = discovery::rails();
         let mut offers = rdm::offers(&rails, query);
         offers.extend(msg::offers(&rails, query));
         offers.extend(dgram::offers(&rails, query));

@@ -3,18 +3,19 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use shim::lock;
+use rdma::Generation;
 
 /// Programs call `fi_getinfo` in bursts of hundreds, and ports and addresses seldom change.
 const KEPT_FOR: Duration = Duration::from_secs(1);
 
+/// Nobody waits for the lock: in a forked child, its holder may no longer exist.
 pub struct Recent<T>(Mutex<Option<Finding<T>>>);
 
 struct Finding<T> {
     value: T,
     when: Instant,
     /// A forked child must open devices of its own.
-    process: u32,
+    generation: Generation,
 }
 
 impl<T: Clone> Recent<T> {
@@ -23,8 +24,30 @@ impl<T: Clone> Recent<T> {
     }
 
     pub fn get(&self, find: impl FnOnce() -> T) -> T {
-        let (mut kept, process) = (lock(&self.0), std::process::id());
-        kept.take_if(|finding| finding.process != process || finding.when.elapsed() > KEPT_FOR);
-        kept.get_or_insert_with(|| Finding { value: find(), when: Instant::now(), process }).value.clone()
+        self.fresh().unwrap_or_else(|| {
+            let value = find();
+            if let Ok(mut kept) = self.0.try_lock() {
+                *kept = Some(Finding { value: value.clone(), when: Instant::now(), generation: Generation::current() });
+            }
+            value
+        })
+    }
+
+    fn fresh(&self) -> Option<T> {
+        let kept = self.0.try_lock().ok()?;
+        let Finding { value, when, generation } = kept.as_ref()?;
+        (generation.is_current() && when.elapsed() <= KEPT_FOR).then(|| value.clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_is_never_released_holds_nobody_up() {
+        let recent = Recent::new();
+        std::mem::forget(recent.0.lock());
+        assert_eq!([recent.get(|| 1), recent.get(|| 2)], [1, 2]);
     }
 }

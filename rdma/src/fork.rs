@@ -14,8 +14,10 @@ const FIRST_KERNEL_TO_COPY_PINNED_PAGES: (u32, u32) = (5, 12);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// Tells the process that made an object from the children that inherit it.
+///
+/// Forks are counted from the first listing of devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Generation(u32);
+pub struct Generation(u32);
 
 impl Generation {
     #[inline]

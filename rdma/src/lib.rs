@@ -34,6 +34,7 @@ pub use cq::{CompletionChannel, CompletionQueue};
 pub use device::{Context, Device};
 pub use error::{Error, Result};
 pub use event::{AsyncEvent, EventKind};
+pub use fork::Generation;
 pub use handle::Handle;
 pub use memory::{Access, MemoryRegion, ProtectionDomain};
 pub use path::{

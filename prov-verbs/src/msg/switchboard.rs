@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, Weak};
 
+use rdma::Generation;
 use rdma::cm::{Channel, Event, Id};
 use shim::{EventSink, EventSource, Result, lock};
 
@@ -22,7 +23,7 @@ pub struct Switchboard {
     /// Held from taking an event until it is handled, which keeps events in order.
     delivering: Mutex<()>,
     /// A forked child must not take its parent's events.
-    process: u32,
+    generation: Generation,
 }
 
 /// An id whose events are delivered.
@@ -34,12 +35,12 @@ pub struct Line {
 impl Switchboard {
     pub fn get() -> Result<Arc<Self>> {
         static CURRENT: Mutex<Weak<Switchboard>> = Mutex::new(Weak::new());
-        let (mut current, process) = (lock(&CURRENT), std::process::id());
-        if let Some(board) = current.upgrade().filter(|board| board.process == process) {
+        let (mut current, generation) = (lock(&CURRENT), Generation::current());
+        if let Some(board) = current.upgrade().filter(|board| board.generation == generation) {
             return Ok(board);
         }
         let channel = Channel::new().map_err(logged)?;
-        let board = Arc::new(Self { channel, subscribers: Mutex::default(), delivering: Mutex::default(), process });
+        let board = Arc::new(Self { channel, subscribers: Mutex::default(), delivering: Mutex::default(), generation });
         *current = Arc::downgrade(&board);
         Ok(board)
     }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use prov_common::logged;
-use rdma::{EventKind, PathOptions};
+use rdma::{EventKind, Generation, PathOptions};
 use rustix::event::{Timespec, epoll};
 use shim::Result;
 
@@ -61,7 +61,7 @@ struct Office {
 pub struct Steward {
     office: Arc<Office>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    generation: Generation,
 }
 
 impl Steward {
@@ -79,12 +79,12 @@ impl Steward {
         let office = Arc::new(Office { members, mailboxes, doors, path, cards, epoll, stop });
         let worker = Arc::clone(&office);
         let thread = rdma::spawn_quiet("oxfab-verbs", move || worker.run()).map_err(logged)?;
-        Ok(Self { office, thread: Some(thread), process: std::process::id() })
+        Ok(Self { office, thread: Some(thread), generation: Generation::current() })
     }
 
     /// False in a forked child, which has neither the thread nor the pinned memory.
     pub fn is_here(&self) -> bool {
-        self.process == std::process::id()
+        self.generation.is_current()
     }
 
     pub fn new_address(&self) -> Result<EndpointAddress> {
