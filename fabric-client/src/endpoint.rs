@@ -85,6 +85,10 @@ impl PassiveEndpoint {
         read_name(|name, len| call!(self.raw, cm => getname(name.cast(), len)))
     }
 
+    pub fn set_name(&self, name: &[u8]) -> Result {
+        call!(self.raw, cm => setname(name.as_ptr().cast_mut().cast(), name.len())).map(drop)
+    }
+
     pub fn listen(&self) -> Result {
         call!(self.raw, cm => listen()).map(drop)
     }

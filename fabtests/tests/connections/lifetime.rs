@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr::{null_mut, without_provenance_mut};
 
-use fabric_client::{Buf, Object, Remote, sys::*};
+use fabric_client::{Buf, Fabric, Object, Remote, sys::*};
 
 use crate::host::{FAR, NEAR, Network, hints, info_at, until};
 
@@ -25,6 +25,21 @@ pub fn a_wildcard_listener_names_the_port_of_each_request() {
         network.endpoint(&network.server, request, &network.server.cq)
     });
     assert_eq!((client.peer().unwrap(), server.peer().unwrap()), (address, client.name().unwrap()));
+}
+
+pub fn a_refused_name_leaves_the_old_one() {
+    let network = Network::new();
+    let info = &network.server.info;
+    let passive = Fabric::open(info).unwrap().passive_endpoint(info).unwrap();
+    let name = passive.name().unwrap();
+    let mut foreign = name.clone();
+    foreign[7] = 99;
+    for refused in [&name[..3], &network.listener.name().unwrap(), &foreign] {
+        passive.set_name(refused).unwrap_err();
+        assert_eq!(passive.name().unwrap(), name);
+    }
+    passive.set_name(&name).unwrap();
+    assert_eq!(passive.name().unwrap(), name);
 }
 
 pub fn refusals_are_errors_with_the_peers_data() {

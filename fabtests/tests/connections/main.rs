@@ -57,6 +57,7 @@ fn on_soft_roce() {
     }
     let scenarios = named![
         lifetime::a_wildcard_listener_names_the_port_of_each_request,
+        lifetime::a_refused_name_leaves_the_old_one,
         lifetime::refusals_are_errors_with_the_peers_data,
         lifetime::both_sides_hear_of_a_shutdown,
         lifetime::closing_cancels_what_is_posted,

@@ -9,7 +9,7 @@ use shim::{ConnectionRequest, Error, EventSink, Fault, Info, PassiveEndpoint, Re
 
 use super::connection::Connection;
 use super::switchboard::{Line, Subscriber, Switchboard};
-use super::{bound_id, greeting, offers, option};
+use super::{bound_id, greeting, offers, option, parse_address};
 use prov_common::logged;
 
 /// The kernel lowers it to `net.rdma_ucm.max_backlog`.
@@ -86,11 +86,17 @@ impl PassiveEndpoint for Listener {
     }
 
     fn set_name(&self, address: &[u8]) -> Result<()> {
-        let mut line = lock(&self.line);
-        // The old id may hold the very port that is asked for.
-        *line = None;
-        *line = Some(self.board.subscribe(bound_id(&self.board, address)?, self.this.clone()));
-        Ok(())
+        let (mut line, port) = (lock(&self.line), parse_address(address)?.port());
+        let bind =
+            |address: &[u8]| bound_id(&self.board, address).map(|id| self.board.subscribe(id, self.this.clone()));
+        // The old id goes first only if it holds the very port that is asked for.
+        let in_the_way = line.as_ref().and_then(|line| line.id.local_address()).filter(|old| old.port() == port);
+        line.take_if(|_| in_the_way.is_some());
+        bind(address).map(|new| *line = Some(new)).inspect_err(|_| {
+            if let Some(old) = in_the_way {
+                *line = bind(old.as_bytes()).ok();
+            }
+        })
     }
 
     fn listen(&self, backlog: Option<u32>) -> Result<()> {
