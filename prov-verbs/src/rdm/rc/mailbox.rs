@@ -206,9 +206,12 @@ impl Mailbox {
                 .copy_from_nonoverlapping(letter.message.as_bytes().as_ptr(), MESSAGE_LEN);
             self.queue_pair.post(&work)
         };
-        self.has_failed |= posted.is_err();
-        self.next_send = (self.next_send + 1) % self.sends;
-        self.in_flight.push_back(route);
+        if posted.is_ok() {
+            self.next_send = (self.next_send + 1) % self.sends;
+            self.in_flight.push_back(route);
+        } else {
+            self.has_failed = true;
+        }
         true
     }
 
