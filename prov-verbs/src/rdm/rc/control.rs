@@ -50,10 +50,14 @@ impl State {
         self.attended.append(&mut attended);
 
         if self.supplies.room != room || !self.notices.is_empty() || self.breakdown.is_some() {
-            // The counter cannot fill, since `arm` empties it.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            self.wake_application();
         }
         self.attended.iter().filter_map(|&index| self.due(index)).min()
+    }
+
+    fn wake_application(&self) {
+        // The counter cannot fill, since `arm` empties it.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
     fn due(&self, index: u32) -> Option<Instant> {
@@ -98,12 +102,19 @@ impl State {
                 self.on_lane(lane).into_iter().for_each(|index| self.report_break(index, "the device failed", 0));
             }
         }
-        if self.cards.iter().all(Card::has_failed) && !std::mem::replace(&mut self.is_broken, true) {
-            let fault = self.device_fault();
-            let all: Vec<_> = self.connections.iter().map(|(index, _)| index as u32).collect();
-            all.into_iter().for_each(|index| self.lose(index, None, fault.clone()));
-            self.breakdown = Some(fault);
+        if self.cards.iter().all(Card::has_failed) && !self.is_broken {
+            self.break_down(self.device_fault());
         }
+    }
+
+    /// Fails all that the link holds. The engine is told even if a panic cuts this short.
+    pub fn break_down(&mut self, fault: Fault) {
+        if !std::mem::replace(&mut self.is_broken, true) {
+            (self.breakdown, self.is_unusual) = (Some(fault.clone()), true);
+        }
+        self.wake_application();
+        let all: Vec<_> = self.connections.iter().map(|(index, _)| index as u32).collect();
+        all.into_iter().for_each(|index| self.lose(index, None, fault.clone()));
     }
 
     pub fn device_fault(&self) -> Fault {

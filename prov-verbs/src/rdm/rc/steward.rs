@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
@@ -12,7 +13,7 @@ use foldhash::HashMap;
 use prov_common::logged;
 use rdma::{EventKind, Generation, PathOptions};
 use rustix::event::{Timespec, epoll};
-use shim::Result;
+use shim::{Error, Fault, Result};
 
 use super::biased::Visitor;
 use super::control::Round;
@@ -151,11 +152,26 @@ impl Office {
             if self.stop.called.load(SeqCst) {
                 return;
             }
-            let sleep = self.round().map(|due| due.saturating_duration_since(Instant::now()));
+            let due = catch_unwind(AssertUnwindSafe(|| self.round())).unwrap_or_else(|_| self.fail_all());
+            let sleep = due.map(|due| due.saturating_duration_since(Instant::now()));
             let sleep = sleep.and_then(|sleep| Timespec::try_from(sleep).ok());
             // Whatever ends the wait, the next round looks at everything.
             let _ = epoll::wait(&self.epoll, &mut ready, sleep.as_ref());
         }
+    }
+
+    /// After a panic no connection can be trusted, so the domain ends as if its devices had failed.
+    /// The thread goes on, to fail the connections that are asked for later.
+    fn fail_all(&self) -> Option<Instant> {
+        const CAUSE: &str = "the domain's control thread met an internal error";
+        self.cards.iter().for_each(|card| card.fail(CAUSE));
+        for member in lock(&self.members).values() {
+            member.summons.called.store(false, SeqCst);
+            let fail = || member.state.visit(|state| state.break_down(Fault::new(Error::IO, CAUSE)));
+            // The panic hook logs it, and the other endpoints must still be told.
+            let _ = catch_unwind(AssertUnwindSafe(fail));
+        }
+        None
     }
 
     /// Does all that is due, and returns when the next thing will be.
