@@ -20,6 +20,11 @@ macro_rules! settings {
     };
 }
 
+/// The entries of a list that a person typed.
+pub fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ' ']).filter(|name| !name.is_empty())
+}
+
 /// Logs a failed verb, and gives its error number.
 #[cold]
 pub fn logged(error: rdma::Error) -> shim::Error {

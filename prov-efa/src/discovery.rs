@@ -77,7 +77,7 @@ struct Names<'a>(Vec<&'a str>);
 
 impl<'a> Names<'a> {
     fn parse(list: &'a str) -> Self {
-        Self(list.split([',', ' ']).filter(|name| !name.is_empty()).collect())
+        Self(prov_common::list(list).collect())
     }
 
     fn has(&self, wanted: &str) -> bool {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use prov_common::list;
 use rdma::PathOptions;
 
 prov_common::settings! {
@@ -103,11 +104,6 @@ fn at_most(setting: &shim::Setting<u8>, most: u8) -> Option<u8> {
         log::warn!("{} is {value}, but it must be a number from 0 to {most}", setting.variable());
     }
     (value <= most).then_some(value)
-}
-
-/// The entries of a list that a person typed.
-pub fn list(text: &str) -> impl Iterator<Item = &str> {
-    text.split([',', ' ']).filter(|name| !name.is_empty())
 }
 
 /// Whether `name` starts with an entry of the list in `setting`. An unset one admits all.

@@ -180,7 +180,7 @@ impl Connection {
                 side.stop();
                 Ok(())
             }
-            _ => Err(Error::from_errno(sys::FI_ENOTCONN)),
+            _ => Err(Error::NOT_CONNECTED),
         }
     }
 

@@ -156,7 +156,7 @@ impl Driver for Connected {
     }
 
     fn peer_name(&self) -> Result<Vec<u8>> {
-        let address = self.connection.peer_address().ok_or(Error::from_errno(fabric_sys::FI_ENOTCONN))?;
+        let address = self.connection.peer_address().ok_or(Error::NOT_CONNECTED)?;
         Ok(address.as_bytes().to_vec())
     }
 

@@ -7,8 +7,11 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use engine::{Keys, Pin};
 use foldhash::HashSet;
-use prov_common::Registrar;
-use rdma::{EventKind, LocalPort, MemoryRegion, Path, PathOptions, PortAddress, Unreachable};
+use prov_common::{Registrar, logged};
+use rdma::{
+    CompletionQueue, ConnectionSpec, EventKind, LocalPort, MemoryRegion, Path, PathOptions, PortAddress, QueuePair,
+    QueuePairSpec, Unreachable, sys,
+};
 use shim::{Error, Result, lock};
 
 use super::address::{EndpointAddress, LANES};
@@ -51,6 +54,29 @@ impl Card {
 
     pub fn route(&self, peer: &PortAddress, options: &PathOptions) -> Result<Path, Unreachable> {
         rdma::route(&LocalPort { gid_index: self.gid_index.load(Relaxed), ..self.rail.local }, peer, options)
+    }
+
+    /// A queue pair of one entry that is connected to itself, and where its work ends.
+    pub fn connect_to_itself(&self, options: &PathOptions) -> Result<(QueuePair, Arc<CompletionQueue>)> {
+        let (Rail { context, port, local }, pd) = (&self.rail, self.registrar.pd());
+        let completions = CompletionQueue::new(context, 2, None).map_err(logged)?;
+        let cap =
+            sys::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+        let kind = sys::ibv_qp_type::IBV_QPT_RC;
+        let spec = QueuePairSpec { pd, send_cq: &completions, recv_cq: &completions, kind, cap, send_ops: 0 };
+        let queue_pair = QueuePair::new(spec).map_err(logged)?;
+        let to_itself = ConnectionSpec {
+            path: self.route(&local.address, options).map_err(|_| Error::NOT_SUPPORTED)?,
+            pkey_index: local.pkey_index,
+            mtu: port.attr.active_mtu,
+            peer_queue_pair: queue_pair.number(),
+            send_sequence: 0,
+            receive_sequence: 0,
+            reads: 1,
+            rnr_timer: settings::rnr_timer(),
+        };
+        queue_pair.connect(&to_itself).map_err(logged)?;
+        Ok((queue_pair, completions))
     }
 
     pub fn is_up(&self) -> bool {
@@ -160,7 +186,7 @@ impl std::ops::Deref for Cards {
 /// The backup that the settings give the port called `first`.
 pub fn backup_name(first: &str) -> Option<String> {
     let names = settings::BACKUP_DEVICE.get()?;
-    settings::list(&names).find(|name| !name.eq_ignore_ascii_case(first)).map(str::to_owned)
+    prov_common::list(&names).find(|name| !name.eq_ignore_ascii_case(first)).map(str::to_owned)
 }
 
 impl Cards {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use engine::{Courier, Segment};
-use prov_common::{Loopback, logged};
-use rdma::{CompletionQueue, ConnectionSpec, PathOptions, QueuePair, QueuePairSpec, sys};
+use prov_common::Loopback;
+use rdma::PathOptions;
 use shim::{Error, Result};
 
 use super::cards::{Card, Cards, lane_key};
@@ -14,23 +14,7 @@ const LONGEST: usize = 64 << 10;
 
 /// A courier on one card.
 pub fn open(card: &Card, options: &PathOptions) -> Result<Box<dyn Courier>> {
-    let (rail, pd) = (&card.rail, card.registrar.pd());
-    let completions = CompletionQueue::new(&rail.context, 2, None).map_err(logged)?;
-    let cap = sys::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-    let kind = sys::ibv_qp_type::IBV_QPT_RC;
-    let spec = QueuePairSpec { pd, send_cq: &completions, recv_cq: &completions, kind, cap, send_ops: 0 };
-    let queue_pair = QueuePair::new(spec).map_err(logged)?;
-    let to_itself = ConnectionSpec {
-        path: card.route(&rail.local.address, options).map_err(|_| Error::NOT_SUPPORTED)?,
-        pkey_index: rail.local.pkey_index,
-        mtu: rail.port.attr.active_mtu,
-        peer_queue_pair: queue_pair.number(),
-        send_sequence: 0,
-        receive_sequence: 0,
-        reads: 1,
-        rnr_timer: crate::settings::rnr_timer(),
-    };
-    queue_pair.connect(&to_itself).map_err(logged)?;
+    let (queue_pair, completions) = card.connect_to_itself(options)?;
     Loopback::open(queue_pair, completions, None, LONGEST)
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use engine::{Address, Links, Transport, Wishes};
 use fabric_sys as sys;
 use link_shm::ShmLink;
-use rdma::{CompletionQueue, ConnectionSpec, DataOrder, PathOptions, QueuePair, QueuePairSpec};
+use rdma::{DataOrder, PathOptions};
 use shim::{Error, Info, Result};
 
 use super::address::EndpointAddress;
@@ -84,23 +84,7 @@ impl Transport for RcTransport {
 }
 
 /// mlx5 answers only for a queue pair that is ready to send, so this one is connected to itself.
-fn write_order(card: &Card) -> Result<DataOrder, Box<dyn std::error::Error>> {
-    use rdma::sys::{ibv_qp_cap, ibv_qp_type, ibv_wr_opcode};
-
-    let (pd, local) = (card.registrar.pd(), card.rail.local);
-    let queue = &CompletionQueue::new(pd.context(), 2, None)?;
-    let cap = ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-    let kind = ibv_qp_type::IBV_QPT_RC;
-    let queue_pair = QueuePair::new(QueuePairSpec { pd, send_cq: queue, recv_cq: queue, kind, cap, send_ops: 0 })?;
-    queue_pair.connect(&ConnectionSpec {
-        path: card.route(&local.address, &PathOptions::default())?,
-        pkey_index: local.pkey_index,
-        mtu: card.rail.port.attr.active_mtu,
-        peer_queue_pair: queue_pair.number(),
-        send_sequence: 0,
-        receive_sequence: 0,
-        reads: 1,
-        rnr_timer: 0,
-    })?;
-    Ok(queue_pair.data_order(ibv_wr_opcode::IBV_WR_RDMA_WRITE))
+fn write_order(card: &Card) -> Result<DataOrder> {
+    let (queue_pair, _) = card.connect_to_itself(&PathOptions::default())?;
+    Ok(queue_pair.data_order(rdma::sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE))
 }

@@ -12,8 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
-
-use super::lock;
+use shim::lock;
 
 /// A visitor may have displaced the owner from its core, so it sleeps rather than spins.
 const PAUSE: Duration = Duration::from_micros(20);

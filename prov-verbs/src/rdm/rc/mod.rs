@@ -19,8 +19,8 @@ mod steward;
 mod tests;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use engine::{Address, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment};
@@ -85,10 +85,6 @@ pub struct RcLink {
     epoll: OwnedFd,
     steward: Arc<Steward>,
     tally: Arc<Tally>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn bell() -> Result<OwnedFd> {

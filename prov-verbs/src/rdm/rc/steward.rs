@@ -13,14 +13,14 @@ use foldhash::HashMap;
 use prov_common::logged;
 use rdma::{EventKind, Generation, PathOptions};
 use rustix::event::{Timespec, epoll};
-use shim::{Error, Fault, Result};
+use shim::{Error, Fault, Result, lock};
 
 use super::biased::Visitor;
 use super::control::Round;
 use super::mailbox::{Letter, Mail, Mailbox};
 use super::session::Stage;
 use super::state::State;
-use super::{bell, lock, watch};
+use super::{bell, watch};
 use crate::rdm::address::{Door, EndpointAddress};
 use crate::rdm::cards::{Card, Cards};
 use crate::rdm::service::Answerer;
