@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::event::set_nonblocking;
-use crate::{Context, Error, Handle, Result, inline, sys};
+use crate::{Context, Error, Handle, Result, sys};
 
 /// A descriptor that becomes readable when an armed queue gets a completion.
 #[derive(Debug)]
@@ -68,22 +68,6 @@ impl CompletionQueue {
         unsafe { Self::create("ibv_create_cq", context, entries, channel, create) }
     }
 
-    /// A queue whose `ibv_cq_ex` can read the fields named by `wc_flags` (`IBV_WC_EX_WITH_*`).
-    pub fn extended(
-        context: &Arc<Context>,
-        entries: u32,
-        channel: Option<&Arc<CompletionChannel>>,
-        wc_flags: u32,
-    ) -> Result<Arc<Self>> {
-        let create = |attr: &mut sys::ibv_cq_init_attr_ex| {
-            attr.wc_flags = wc_flags.into();
-            // SAFETY: the context is open, and the channel is live or null.
-            unsafe { inline::oxfab_create_cq_ex(context.as_ptr(), attr).cast() }
-        };
-        // SAFETY: `create` returns a new queue; an `ibv_cq_ex` begins with its `ibv_cq`.
-        unsafe { Self::create("ibv_create_cq_ex", context, entries, channel, create) }
-    }
-
     /// # Safety
     /// `create` returns null or a new queue on `context`, made from the attributes it is given.
     pub(crate) unsafe fn create(
@@ -114,12 +98,6 @@ impl CompletionQueue {
 
     pub fn channel(&self) -> Option<&Arc<CompletionChannel>> {
         self.channel.as_ref()
-    }
-
-    /// How many completions fit, which may be more than were asked for.
-    pub fn capacity(&self) -> u32 {
-        // SAFETY: the queue is live, and is never resized.
-        unsafe { (*self.as_ptr()).cqe as u32 }
     }
 
     /// Moves waiting completions into `batch`, and returns the filled part.

@@ -16,11 +16,6 @@ int oxfab_query_port(struct ibv_context *context, uint8_t port, void *out, size_
 	return error;
 }
 
-struct ibv_cq_ex *oxfab_create_cq_ex(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr)
-{
-	return ibv_create_cq_ex(context, attr);
-}
-
 struct ibv_qp *oxfab_create_qp_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *attr)
 {
 	return ibv_create_qp_ex(context, attr);

@@ -12,10 +12,5 @@ unsafe extern "C" {
         size: usize,
     ) -> c_int;
 
-    pub fn oxfab_create_cq_ex(
-        context: *mut sys::ibv_context,
-        attr: *mut sys::ibv_cq_init_attr_ex,
-    ) -> *mut sys::ibv_cq_ex;
-
     pub fn oxfab_create_qp_ex(context: *mut sys::ibv_context, attr: *mut sys::ibv_qp_init_attr_ex) -> *mut sys::ibv_qp;
 }

@@ -43,7 +43,6 @@ bitflags::bitflags! {
         const REMOTE_WRITE = sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
         const REMOTE_READ = sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
         const REMOTE_ATOMIC = sys::ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
-        const RELAXED_ORDERING = sys::ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
     }
 }
 
@@ -56,7 +55,6 @@ pub struct MemoryRegion {
     len: usize,
     lkey: u32,
     rkey: u32,
-    access: Access,
 }
 
 impl MemoryRegion {
@@ -71,7 +69,7 @@ impl MemoryRegion {
             let mr = sys::ibv_reg_mr_iova2(pd.as_ptr(), address as _, len, address as _, access.bits());
             Handle::new("ibv_reg_mr", mr, sys::ibv_dereg_mr)
         };
-        Self::adopt(raw, pd, address, len, access)
+        Self::adopt(raw, pd, address, len)
     }
 
     /// Registers `len` bytes from `offset` of a dma-buf, to be addressed from `address`.
@@ -92,20 +90,14 @@ impl MemoryRegion {
             let mr = sys::ibv_reg_dmabuf_mr(pd.as_ptr(), offset, len, address as _, fd, flags);
             Handle::new("ibv_reg_dmabuf_mr", mr, sys::ibv_dereg_mr)
         };
-        Self::adopt(raw, pd, address, len, access)
+        Self::adopt(raw, pd, address, len)
     }
 
-    fn adopt(
-        raw: Result<Handle<sys::ibv_mr>>,
-        pd: &Arc<ProtectionDomain>,
-        address: usize,
-        len: usize,
-        access: Access,
-    ) -> Result<Self> {
+    fn adopt(raw: Result<Handle<sys::ibv_mr>>, pd: &Arc<ProtectionDomain>, address: usize, len: usize) -> Result<Self> {
         let raw = raw.inspect_err(|error| explain_limits(error, pd.context(), len))?;
         // SAFETY: the region is live, and its keys never change.
         let sys::ibv_mr { lkey, rkey, .. } = unsafe { *raw.as_ptr() };
-        Ok(Self { raw, pd: Arc::clone(pd), address, len, lkey, rkey, access })
+        Ok(Self { raw, pd: Arc::clone(pd), address, len, lkey, rkey })
     }
 
     #[inline]
@@ -130,11 +122,6 @@ impl MemoryRegion {
     #[inline]
     pub fn rkey(&self) -> u32 {
         self.rkey
-    }
-
-    #[inline]
-    pub fn access(&self) -> Access {
-        self.access
     }
 }
 

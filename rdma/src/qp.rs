@@ -23,7 +23,6 @@ pub struct QueuePairSpec<'a> {
 pub struct QueuePair {
     raw: Handle<sys::ibv_qp>,
     pub(crate) posting: crate::post::Posting,
-    cap: sys::ibv_qp_cap,
     pd: Arc<ProtectionDomain>,
     _queues: [Arc<CompletionQueue>; 2],
     _shared_receives: Option<Arc<SharedReceiveQueue>>,
@@ -115,7 +114,6 @@ impl QueuePair {
             // SAFETY: the caller's promise.
             raw: unsafe { Handle::new(call, create(&mut attr), destroy)? },
             posting: crate::post::Posting::of(spec.pd.context()),
-            cap: attr.cap,
             pd: Arc::clone(spec.pd),
             _queues: [spec.send_cq, spec.recv_cq].map(Arc::clone),
             _shared_receives: None,
@@ -137,11 +135,6 @@ impl QueuePair {
         unsafe { (*self.as_ptr()).qp_num }
     }
 
-    /// The sizes that the driver granted, each at least what was asked for.
-    pub fn cap(&self) -> &sys::ibv_qp_cap {
-        &self.cap
-    }
-
     /// Applies the fields of `attr` that `mask` names.
     pub fn modify(&self, mut attr: sys::ibv_qp_attr, mask: sys::ibv_qp_attr_mask) -> Result<()> {
         // SAFETY: the queue pair is live, and `attr` holds no pointers.
@@ -153,13 +146,6 @@ impl QueuePair {
     pub fn set_state(&self, qp_state: sys::ibv_qp_state::Type) -> Result<()> {
         let attr = sys::ibv_qp_attr { qp_state, ..Default::default() };
         self.modify(attr, sys::ibv_qp_attr_mask::IBV_QP_STATE)
-    }
-
-    pub fn query(&self, mask: sys::ibv_qp_attr_mask) -> Result<sys::ibv_qp_attr> {
-        let (mut attr, mut init) = Default::default();
-        // SAFETY: the queue pair is live, and both structures are writable.
-        let status = unsafe { sys::ibv_query_qp(self.as_ptr(), &mut attr, mask.0 as _, &mut init) };
-        Error::check("ibv_query_qp", status).map(|()| attr)
     }
 
     /// Takes a datagram queue pair (UD or SRD) from reset to ready-to-send.

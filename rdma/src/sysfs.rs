@@ -10,7 +10,6 @@ use std::str::FromStr;
 pub struct PciInfo {
     pub address: Option<PciAddress>,
     pub driver: Option<String>,
-    pub numa_node: Option<u32>,
 }
 
 impl PciInfo {
@@ -20,11 +19,9 @@ impl PciInfo {
             let target = fs::canonicalize(path).ok()?;
             Some(target.file_name()?.to_str()?.to_owned())
         };
-        let numa_node = fs::read_to_string(link.join("numa_node"));
         Self {
             address: resolved_name(link).and_then(|name| name.parse().ok()),
             driver: resolved_name(&link.join("driver")),
-            numa_node: numa_node.ok().and_then(|node| node.trim().parse().ok()),
         }
     }
 }
