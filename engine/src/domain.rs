@@ -44,11 +44,11 @@ impl DomainState {
 }
 
 impl shim::Domain for Domain {
-    fn open_av(&self, _expected_count: usize) -> Result<Arc<dyn shim::AddressVector>> {
+    fn open_av(&self) -> Result<Arc<dyn shim::AddressVector>> {
         Ok(Arc::new(Av::new(self.0.clone())))
     }
 
-    fn open_cq(&self, _size: usize, waitable: bool) -> Result<Arc<dyn shim::CompletionQueue>> {
+    fn open_cq(&self, waitable: bool) -> Result<Arc<dyn shim::CompletionQueue>> {
         Ok(Arc::new(Cq::new(self.0.threading, waitable)?))
     }
 

@@ -3,7 +3,9 @@
 use std::any::Any;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use shim::{Atomic, AtomicKind, Binding, Canceller, Error, EventSink, Flags, Message, Receive, Result, Rma, lock};
+use shim::{
+    Atomic, AtomicKind, Binding, Canceller, Connector, Error, EventSink, Flags, Message, Receive, Result, Rma, lock,
+};
 
 use super::hub::{self, Hub};
 use super::pool::Seat;
@@ -40,19 +42,7 @@ pub trait Driver: Send + Sync + 'static {
     fn bind_events(&self, _events: EventSink) -> Result<()> {
         Ok(())
     }
-    fn set_name(&self, _address: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn peer_name(&self) -> Result<Vec<u8>> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn connect(&self, _address: Option<&[u8]>, _data: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn accept(&self, _data: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn shutdown(&self) -> Result<()> {
+    fn connector(&self) -> Result<&dyn Connector> {
         Err(Error::NOT_IMPLEMENTED)
     }
 }
@@ -151,24 +141,8 @@ impl<D: Driver> shim::Endpoint for RawEndpoint<D> {
         self.driver.bind_events(events)
     }
 
-    fn set_name(&self, address: &[u8]) -> Result<()> {
-        self.driver.set_name(address)
-    }
-
-    fn peer_name(&self) -> Result<Vec<u8>> {
-        self.driver.peer_name()
-    }
-
-    fn connect(&self, address: Option<&[u8]>, data: &[u8]) -> Result<()> {
-        self.driver.connect(address, data)
-    }
-
-    fn accept(&self, data: &[u8]) -> Result<()> {
-        self.driver.accept(data)
-    }
-
-    fn shutdown(&self) -> Result<()> {
-        self.driver.shutdown()
+    fn connector(&self) -> Result<&dyn Connector> {
+        self.driver.connector()
     }
 
     #[inline(always)]
@@ -188,7 +162,7 @@ impl<D: Driver> shim::Endpoint for RawEndpoint<D> {
 
     #[inline(always)]
     fn read(&self, rma: Rma<'_>) -> Result<()> {
-        self.seat()?.rma(Rma { flags: rma.flags.difference(Flags::REMOTE_CQ_DATA), ..rma }, Flags::READ, Flags::RMA)
+        self.seat()?.rma(rma, Flags::READ, Flags::RMA)
     }
 
     fn atomic(&self, atomic: Atomic<'_>) -> Result<()> {

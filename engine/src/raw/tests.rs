@@ -122,7 +122,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let domain = Domain::new(NoCard, &Info::default());
-        Self { cq: domain.open_cq(1, false).unwrap(), card: Arc::default(), domain }
+        Self { cq: domain.open_cq(false).unwrap(), card: Arc::default(), domain }
     }
 
     fn endpoint(&self) -> RawEndpoint<Arc<Card>> {

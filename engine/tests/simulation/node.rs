@@ -107,7 +107,7 @@ impl Node {
             true => Box::new(RdmEndpoint::new(domain.state(), &info, Card::<true>(hardware))),
             false => Box::new(RdmEndpoint::new(domain.state(), &info, Card::<false>(hardware))),
         };
-        let (av, cq) = (domain.open_av(0).unwrap(), domain.open_cq(0, false).unwrap());
+        let (av, cq) = (domain.open_av().unwrap(), domain.open_cq(false).unwrap());
         endpoint.bind(Binding::AddressVector(&av)).unwrap();
         endpoint.bind(Binding::CompletionQueue(&cq, Flags::SEND | Flags::RECV)).unwrap();
         endpoint.enable().unwrap();

@@ -11,7 +11,7 @@ use prov_common::logged;
 use rdma::cm::SocketAddress;
 use rdma::sys::{self, ibv_qp_attr_mask as Mask};
 use rdma::{QueuePair, SharedReceiveQueue};
-use shim::{Error, EventSink, FabricAddress, Fault, Handle, Info, Result};
+use shim::{Connector, Error, EventSink, FabricAddress, Fault, Handle, Info, Result};
 
 use super::connection::{Connection, Side};
 use super::domain::Site;
@@ -151,6 +151,12 @@ impl Driver for Connected {
         Ok(())
     }
 
+    fn connector(&self) -> Result<&dyn Connector> {
+        Ok(self)
+    }
+}
+
+impl Connector for Connected {
     fn set_name(&self, address: &[u8]) -> Result<()> {
         self.connection.rebind(&self.board, bound_id(&self.board, address)?)
     }

@@ -1,9 +1,21 @@
-//! Listening for connections, and the events that they bring.
+//! Making connections and listening for them, and the events that they bring.
 
 use std::any::Any;
 use std::os::fd::BorrowedFd;
 
 use crate::{ConnectionRequest, Error, EventSink, Result};
+
+/// The calls that only a connected endpoint has.
+pub trait Connector {
+    fn set_name(&self, address: &[u8]) -> Result<()>;
+    fn peer_name(&self) -> Result<Vec<u8>>;
+    /// The shim enables the endpoint before this and `accept`. With no `address`, the destination is
+    /// the one that the endpoint was opened with.
+    fn connect(&self, address: Option<&[u8]>, data: &[u8]) -> Result<()>;
+    /// Accepts the request that was in [`crate::Info::handle`].
+    fn accept(&self, data: &[u8]) -> Result<()>;
+    fn shutdown(&self) -> Result<()>;
+}
 
 /// Dropping it closes it.
 pub trait PassiveEndpoint: Any + Send + Sync {

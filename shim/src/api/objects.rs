@@ -10,14 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::{
-    Atomic, AtomicKind, Buffer, Completion, Context, CqArray, EndpointHandle, Error, EventSink, FabricAddress,
-    FailedCompletion, Flags, Info, Message, Receive, Result, Rma,
+    Atomic, AtomicKind, Buffer, Completion, Connector, Context, CqArray, EndpointHandle, Error, EventSink,
+    FabricAddress, FailedCompletion, Flags, Info, Message, Receive, Result, Rma,
 };
 
 pub trait Domain: Send + Sync + 'static {
-    fn open_av(&self, expected_count: usize) -> Result<Arc<dyn AddressVector>>;
+    /// AVs and CQs grow, so the sizes that the application names are not passed on.
+    fn open_av(&self) -> Result<Arc<dyn AddressVector>>;
     /// A `waitable` CQ or counter has a descriptor, and supports blocking calls.
-    fn open_cq(&self, size: usize, waitable: bool) -> Result<Arc<dyn CompletionQueue>>;
+    fn open_cq(&self, waitable: bool) -> Result<Arc<dyn CompletionQueue>>;
     fn open_counter(&self, waitable: bool) -> Result<Arc<dyn Counter>>;
     fn register(&self, request: &MemoryRequest) -> Result<Arc<dyn MemoryRegion>>;
     fn open_endpoint(&self, info: &Info) -> Result<EndpointHandle>;
@@ -129,22 +130,7 @@ pub trait Endpoint: Any + Send + Sync {
     fn bind_events(&self, _events: EventSink) -> Result<()> {
         Ok(())
     }
-    fn set_name(&self, _address: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn peer_name(&self) -> Result<Vec<u8>> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    /// The shim enables the endpoint before this and `accept`. With no `address`, the destination is
-    /// the one that the endpoint was opened with.
-    fn connect(&self, _address: Option<&[u8]>, _data: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    /// Accepts the request that was in [`Info::handle`].
-    fn accept(&self, _data: &[u8]) -> Result<()> {
-        Err(Error::NOT_IMPLEMENTED)
-    }
-    fn shutdown(&self) -> Result<()> {
+    fn connector(&self) -> Result<&dyn Connector> {
         Err(Error::NOT_IMPLEMENTED)
     }
 

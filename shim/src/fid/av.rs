@@ -92,7 +92,7 @@ entries!(
         if wanted.type_ > sys::FI_AV_TABLE {
             return Err(refuse(Error::INVALID, "the AV type is unknown"));
         }
-        let vector = domain.domain.open_av(wanted.count)?;
+        let vector = domain.domain.open_av()?;
         if wanted.type_ == sys::FI_AV_UNSPEC {
             (*attributes).type_ = sys::FI_AV_TABLE;
         }

@@ -113,7 +113,7 @@ entries!(
             _ => return Err(refuse(Error::INVALID, "the CQ format is unknown")),
         };
         let waitable = is_waitable(attributes.wait_obj)?;
-        let queue = domain.domain.open_cq(attributes.size, waitable)?;
+        let queue = domain.domain.open_cq(waitable)?;
         let state = CqState {
             queue,
             format,

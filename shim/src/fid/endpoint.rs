@@ -173,24 +173,24 @@ entries!(
     }
 
     fn set_name(fid: *mut sys::fid, address: *mut c_void, len: usize) -> c_int {
-        Head::of(fid).endpoint().set_name(array(address.cast(), len)?).map(|()| 0)
+        Head::of(fid).endpoint().connector()?.set_name(array(address.cast(), len)?).map(|()| 0)
     }
 
     fn peer_name(fid: *mut sys::fid_ep, address: *mut c_void, len: *mut usize) -> c_int {
-        return_bytes(&Head::of(fid).endpoint().peer_name()?, address, len)
+        return_bytes(&Head::of(fid).endpoint().connector()?.peer_name()?, address, len)
     }
 
     fn connect(fid: *mut sys::fid_ep, address: *const c_void, data: *const c_void, len: usize) -> c_int {
         let head = Head::of(fid);
         head.prepare_to_connect()?;
         let address = if address.is_null() { None } else { Some(socket_address(address)?) };
-        head.endpoint().connect(address, array(data.cast(), len)?).map(|()| 0)
+        head.endpoint().connector()?.connect(address, array(data.cast(), len)?).map(|()| 0)
     }
 
     fn accept(fid: *mut sys::fid_ep, data: *const c_void, len: usize) -> c_int {
         let head = Head::of(fid);
         head.prepare_to_connect()?;
-        head.endpoint().accept(array(data.cast(), len)?)?;
+        head.endpoint().connector()?.accept(array(data.cast(), len)?)?;
         if let Some((handle, request)) = lock(&head.control).request.take() {
             handles::remove_request(handle, &request);
         }
@@ -199,6 +199,6 @@ entries!(
 
     fn shutdown(fid: *mut sys::fid_ep, flags: u64) -> c_int {
         refuse_flags(flags, !0)?;
-        Head::of(fid).endpoint().shutdown().map(|()| 0)
+        Head::of(fid).endpoint().connector()?.shutdown().map(|()| 0)
     }
 );
