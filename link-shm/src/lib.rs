@@ -17,6 +17,7 @@ mod pause;
 mod primitive;
 mod ring;
 mod socket;
+mod switchboard;
 mod transfer;
 
 pub use address::{is_local_address, local_address};

@@ -9,7 +9,6 @@ use shim::{Buffer, Error, Fault, RemoteSpan, Result};
 use slab::Slab;
 
 use crate::bell::Bell;
-use crate::connections::Switchboard;
 use crate::descriptor::Descriptor;
 use crate::idle::Schedule;
 use crate::loan::Loans;
@@ -18,6 +17,7 @@ use crate::neighbour::{Neighbour, Roster};
 use crate::primitive::CHUNK;
 use crate::ring::{Budget, Refusal, SLACK, Sent, Shared, WATCHED_BODY, Writer, read_note};
 use crate::socket::Kind;
+use crate::switchboard::Switchboard;
 use crate::transfer::PIECE_LEN;
 
 /// The most items that one `poll` takes from one ring.

@@ -229,21 +229,4 @@ impl State {
         }
         self.forget_if_over(index);
     }
-
-    /// Stops every connection, and writes to tell each peer how much was taken from it.
-    pub fn say_goodbye(&mut self, outbox: &mut Vec<Letter>) {
-        let is_live = |stage| !matches!(stage, Stage::Idle | Stage::Lost);
-        let live: Vec<_> = self
-            .connections
-            .iter()
-            .filter(|(_, connection)| is_live(connection.session.stage))
-            .map(|(at, _)| at)
-            .collect();
-        for index in live {
-            self.drop_queue_pair(index as u32);
-            let mut message = self.message(index as u32);
-            message.stage = Stage::Closed;
-            self.write(&self.connections[index].address, message.lane(), message, outbox);
-        }
-    }
 }

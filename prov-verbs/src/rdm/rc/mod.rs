@@ -4,8 +4,10 @@
 //! reconnects and replays (`control`). They share the state through a lock that favours the first.
 
 mod biased;
+mod closing;
 mod connection;
 mod control;
+mod failure;
 mod handshake;
 mod image;
 mod lane;
