@@ -265,7 +265,7 @@ impl Core {
     #[inline(always)]
     pub fn on_read(&mut self, from: PeerId, read: &Read<'_>) {
         let (len, receive_id) = (read.len as usize, read.receive_id);
-        if read.window.is_some() || len > COPIED_READ {
+        if read.window.is_some() || len > COPIED_READ.min(self.lane(from).limits.segment) {
             return self.on_long_read(from, read);
         }
         let mut values = self.spares.take();
