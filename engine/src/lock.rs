@@ -3,8 +3,8 @@
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence};
 
 use rustix::thread::futex;
 
@@ -34,32 +34,35 @@ impl Threading {
 /// The order is: a CQ's or counter's sources, a shared receive context's members, an endpoint, then
 /// any one of the rest.
 ///
-/// It is a bare futex, since the standard guard's poisoning costs even the calls that skip it.
+/// It is a bare futex, since the standard guard's poisoning costs even the calls that skip it, and
+/// its unlocking is an atomic exchange, which waits for every store before it.
 pub struct Lock<T> {
     threading: Threading,
     state: AtomicU32,
+    sleepers: AtomicU32,
     value: UnsafeCell<T>,
 }
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-const HELD_WITH_SLEEPERS: u32 = 2;
 
 /// Most holds are shorter than a system call.
 const SPINS: usize = 100;
+/// Unlocking uses no fence, so in principle it can miss a thread that is just going to sleep.
+const LONGEST_SLEEP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 // SAFETY: either the futex or the application's promise keeps threads apart.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
 impl<T> Lock<T> {
     pub fn new(threading: Threading, value: T) -> Self {
-        Self { threading, state: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
+        Self { threading, state: AtomicU32::new(FREE), sleepers: AtomicU32::new(0), value: UnsafeCell::new(value) }
     }
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
         if self.threading.concurrent && !try_acquire(&self.state) {
-            wait_to_acquire(&self.state);
+            wait_to_acquire(&self.state, &self.sleepers);
         }
         Guard(self, PhantomData)
     }
@@ -73,17 +76,19 @@ fn try_acquire(state: &AtomicU32) -> bool {
 }
 
 #[cold]
-fn wait_to_acquire(state: &AtomicU32) {
+fn wait_to_acquire(state: &AtomicU32, sleepers: &AtomicU32) {
     for _ in 0..SPINS {
         if state.load(Relaxed) == FREE && try_acquire(state) {
             return;
         }
         std::hint::spin_loop();
     }
-    while state.swap(HELD_WITH_SLEEPERS, Acquire) != FREE {
+    sleepers.fetch_add(1, SeqCst);
+    while !try_acquire(state) {
         // Whatever ends the wait, the loop looks again.
-        _ = futex::wait(state, futex::Flags::PRIVATE, HELD_WITH_SLEEPERS, None);
+        _ = futex::wait(state, futex::Flags::PRIVATE, HELD, Some(&LONGEST_SLEEP));
     }
+    sleepers.fetch_sub(1, Relaxed);
 }
 
 /// Its ABI tells callers that it cannot unwind.
@@ -95,8 +100,12 @@ extern "C" fn wake_one(state: &AtomicU32) {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.threading.concurrent && self.0.state.swap(FREE, Release) == HELD_WITH_SLEEPERS {
-            wake_one(&self.0.state);
+        if self.0.threading.concurrent {
+            self.0.state.store(FREE, Release);
+            compiler_fence(SeqCst);
+            if self.0.sleepers.load(Relaxed) != 0 {
+                wake_one(&self.0.state);
+            }
         }
     }
 }

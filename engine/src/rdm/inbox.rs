@@ -41,6 +41,7 @@ impl<'c, 'r, 'a, L: Link> Inbox<'c, 'r, 'a, L> {
         let has_stash = !L::ORDERED && peer.stashed != 0;
         let Filled { context, address, wanted } = match SEARCH.then(|| queue.find(envelope)) {
             None => queue.fill_oldest(envelope, message.payload)?,
+            Some(Some((_, posted))) if posted.rest.is_some() => posted.fill_part(message.payload)?,
             Some(Some((place, posted))) => posted.fill(message.payload).inspect(|_| drop(queue.remove(place)))?,
             Some(None) if core.shared.is_none() && !has_stash => {
                 peer.expected_id = message.id.wrapping_add(1);

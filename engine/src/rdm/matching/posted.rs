@@ -57,6 +57,22 @@ impl Posted {
         Some(Filled { context, address: buffer.address(), wanted })
     }
 
+    /// As `fill`, for a multi-receive buffer in host memory that the message does not use up.
+    #[inline(always)]
+    pub fn fill_part(&mut self, payload: &[u8]) -> Option<Filled> {
+        let Self { buffer, context, wanted, .. } = *self;
+        let (Rest::Multiple { minimum, .. }, left) = (self.rest.as_deref()?, buffer.part(payload.len(), usize::MAX))
+        else {
+            return None;
+        };
+        if is_used_up(left, *minimum) || buffer.is_on_device() {
+            return None;
+        }
+        copy::write(buffer, payload).ok()?;
+        self.buffer = left;
+        Some(Filled { context, address: buffer.address(), wanted })
+    }
+
     /// Gives a message of `len` bytes its buffers, and says whether the receive is used up.
     /// A used-up receive must be dropped before the message completes.
     #[inline(always)]
@@ -70,11 +86,16 @@ impl Posted {
                 matched.buffers.push(self.buffer.part(0, len));
                 matched.share = Some(share.clone());
                 self.buffer = self.buffer.part(len, usize::MAX);
-                used_up = self.buffer.len() < (*minimum).max(1);
+                used_up = is_used_up(self.buffer, *minimum);
             }
         }
         (matched, used_up)
     }
+}
+
+#[inline(always)]
+fn is_used_up(left: Buffer, minimum: usize) -> bool {
+    left.len() < minimum.max(1)
 }
 
 #[derive(Clone, Copy)]
