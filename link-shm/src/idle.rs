@@ -17,6 +17,8 @@ const SWEEP: Duration = Duration::from_millis(10);
 const SWEEP_POLLS: u64 = 1024;
 /// Watching this few rings costs less than parking them.
 const ALWAYS_WATCHED: usize = 2;
+/// With more rings than this, hearing from the bell costs less than looking at each.
+pub const MOST_WATCHED: usize = 32;
 /// A link that holds more than `TRIM_ABOVE` bytes frees the chunks of rings silent for this long.
 const TRIM: Duration = Duration::from_secs(1);
 const TRIM_ABOVE: usize = 1 << 20;
@@ -101,6 +103,15 @@ impl ShmLink {
             self.trim();
         }
         self.serve_sockets()
+    }
+
+    /// Parks the rings that have brought nothing since the last sweep, without waiting for the next.
+    #[inline(never)]
+    pub(crate) fn thin_out(&mut self) {
+        let now = Instant::now();
+        if now >= self.schedule.in_doubt_until {
+            self.sweep(now);
+        }
     }
 
     fn sweep(&mut self, now: Instant) {

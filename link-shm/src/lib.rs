@@ -14,6 +14,7 @@ mod loan;
 mod memory;
 mod neighbour;
 mod pause;
+mod poll;
 mod primitive;
 mod ring;
 mod socket;
