@@ -196,8 +196,7 @@ static void threads(void)
 	MPI_Comm_free(&comm);
 }
 
-/* With the argument "threads", it asks for MPI_THREAD_MULTIPLE, and so the provider for FI_THREAD_SAFE.
- * With "messages", it leaves out the one-sided calls. */
+/* With the argument "threads", it asks for MPI_THREAD_MULTIPLE, and so the provider for FI_THREAD_SAFE. */
 int main(int argc, char **argv)
 {
 	const char *mode = argc > 1 ? argv[1] : "";
@@ -214,10 +213,8 @@ int main(int argc, char **argv)
 	cancellation();
 	truncation();
 	collectives();
-	if (strcmp(mode, "messages") != 0) {
-		puts_and_gets();
-		atomics();
-	}
+	puts_and_gets();
+	atomics();
 	if (wanted == MPI_THREAD_MULTIPLE)
 		threads();
 
