@@ -23,13 +23,13 @@ pub fn all() -> Vec<Case> {
     cases.exchanges("host", Local);
     cases.exchanges("net/srd", Srd);
     cases.exchanges("net/rc", Rc);
-    for link in [Srd, SrdWr, Direct, Rc, Local] {
+    for link in [Srd, SrdWr, Direct, DirectWr, Rc, Local] {
         cases.calls(link);
-        if link != Direct {
+        if !link.is_efa_direct() {
             cases.sizes(link);
             cases.manners(link);
         }
-        if link != SrdWr {
+        if !matches!(link, SrdWr | DirectWr) {
             cases.controls(link);
         }
     }
