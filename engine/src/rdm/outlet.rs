@@ -55,7 +55,7 @@ pub enum Work {
     Reply,
     /// A handshake or a probe, which may well find the peer gone.
     Courtesy,
-    /// An operation whose end nobody would see. See [`Link::SPARES_COMPLETIONS`].
+    /// An operation or a reply whose end nobody would see. See [`Link::SPARES_COMPLETIONS`].
     Unwatched,
 }
 

@@ -91,12 +91,13 @@ impl Core {
 
     #[inline(always)]
     fn send_reply<L: Link>(&mut self, link: &mut L, id: PeerId, reply: &Reply) -> Result<(), NotTaken> {
+        let work = if L::SPARES_COMPLETIONS { Work::Unwatched } else { Work::Reply };
         match *reply {
             Reply::Control(receipt @ Control::Receipt { .. }) => {
-                outlet!(self, link, id, true).packet(&Header::Control(receipt), Bytes::NONE, 0, 0, Work::Reply)
+                outlet!(self, link, id, true).packet(&Header::Control(receipt), Bytes::NONE, 0, 0, work)
             }
             Reply::Control(control) => {
-                let work = if matches!(control, Control::Handshake(_)) { Work::Courtesy } else { Work::Reply };
+                let work = if matches!(control, Control::Handshake(_)) { Work::Courtesy } else { work };
                 outlet!(self, link, id, true).control(control, work)
             }
             Reply::Withdrawal { abort, outbound } => {
@@ -104,11 +105,11 @@ impl Core {
             }
             Reply::Answer { is_read: true, receive_id, ref values } => {
                 let header = Header::ReadResponse { receive_id, send_id: NO_RECORD };
-                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), Work::Reply)
+                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), work)
             }
             Reply::Answer { is_read: false, receive_id, ref values } => {
                 let header = Header::AtomicResponse { receive_id };
-                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), Work::Reply)
+                outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), work)
             }
             Reply::Outbound(outbound) => self.advance_outbound(link, outbound).map(drop),
             Reply::Inbound(inbound) => self.pull(link, inbound),

@@ -23,6 +23,8 @@ use crate::rdm::address::{AddressBytes, EndpointAddress, LANES};
 use crate::rdm::cards::Cards;
 
 const BATCH: usize = 16;
+/// Atomics and emulated RMA satisfy no reader, so only this ends a poll that they keep busy.
+const BATCHES_A_POLL: usize = 16;
 
 /// Something for the engine to hear about a connection.
 pub enum News {
@@ -153,10 +155,16 @@ impl State {
     #[inline(always)]
     fn poll_lane(&mut self, lane: usize, events: &mut impl Events) {
         let mut batch = [const { MaybeUninit::uninit() }; BATCH];
-        for completion in self.reap(lane, &mut batch) {
-            if self.report_at_once(lane, completion, events).is_none() {
-                self.take(lane, completion);
-                self.deliver(events);
+        for _ in 0..BATCHES_A_POLL {
+            let completions = self.reap(lane, &mut batch);
+            for completion in completions {
+                if self.report_at_once(lane, completion, events).is_none() {
+                    self.take(lane, completion);
+                    self.deliver(events);
+                }
+            }
+            if completions.len() < BATCH || events.is_satisfied() {
+                break;
             }
         }
         // With no buffers posted, the card makes senders wait.
