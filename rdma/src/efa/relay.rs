@@ -245,10 +245,12 @@ impl Relay {
             // SAFETY: the poll is open.
             Poll::Open if unsafe { call!(self.cq, next_poll) } == 0 => {}
             Poll::Started => self.poll = Poll::Open,
-            _ => {
+            Poll::Open => {
                 self.finish_polling();
-                return (!self.pending.is_empty()).then(|| self.take_pending());
+                return None;
             }
+            // The card may have more behind those that are pending.
+            Poll::Closed => return self.has_completion().then(|| self.take_pending()),
         }
         // SAFETY: the poll is on an entry.
         Some(unsafe { self.current() })
@@ -271,6 +273,7 @@ impl Relay {
     }
 
     /// As `start_polling`, but leaves no poll open.
+    #[inline(never)]
     pub fn has_completion(&mut self) -> bool {
         if self.pending.is_empty() && self.start_polling() {
             let early = self.next().map(|completion| (completion, self.extension));
