@@ -19,8 +19,9 @@ const LINE: usize = 64;
 pub const SLACK: usize = LINE;
 /// A waiting reader keeps fetching the lines of a body up to this long, along with the stamp.
 pub const WATCHED_BODY: usize = 512;
-/// How many slots ahead each side fetches in a burst. The reader stays behind what the writer has taken.
-const WRITE_AHEAD: usize = 6;
+/// How many slots ahead each side fetches in a burst. The reader stays behind what the writer has taken,
+/// until it catches up; the writer asks for the nearest again, to get back those that it then loses.
+const WRITE_AHEAD: [usize; 4] = [0, 1, 2, 6];
 const READ_AHEAD: usize = 4;
 const BODIES: usize = CHUNK * CHUNKS;
 

@@ -135,7 +135,9 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         // best left with the reader, who looks at the next one before answering.
         self.burst += 1;
         if is_inline && self.burst > 2 {
-            self.memory.slots[(self.slot + WRITE_AHEAD) % SLOTS].bytes.will_write(0);
+            for ahead in WRITE_AHEAD {
+                self.memory.slots[(self.slot + ahead) % SLOTS].bytes.will_write(0);
+            }
         }
     }
 
