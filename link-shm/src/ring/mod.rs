@@ -23,6 +23,8 @@ pub const WATCHED_BODY: usize = 512;
 /// until it catches up; the writer asks for the nearest again, to get back those that it then loses.
 const WRITE_AHEAD: [usize; 4] = [0, 1, 2, 6];
 const READ_AHEAD: usize = 4;
+/// In a burst of bodies up to this long, the writer also fetches the room for the next two.
+const FETCHED_BODY: usize = 1024 + LINE;
 const BODIES: usize = CHUNK * CHUNKS;
 
 // A stamp holds the packet's number in its upper half, then these flags, then an inline length.

@@ -134,9 +134,13 @@ impl<M: Deref<Target = Shared>> Writer<M> {
         // Lines that are asked for together cross together. Outside a burst the coming slots are
         // best left with the reader, who looks at the next one before answering.
         self.burst += 1;
-        if is_inline && self.burst > 2 {
+        if self.burst > 2 && len + payload_len <= FETCHED_BODY {
             for ahead in WRITE_AHEAD {
                 self.memory.slots[(self.slot + ahead) % SLOTS].bytes.will_write(0);
+            }
+            if !is_inline {
+                let end = self.room.end.min(self.room.start + 2 * (len + payload_len).next_multiple_of(LINE));
+                (self.room.start..end).step_by(LINE).for_each(|line| self.memory.bodies.0.will_write(line));
             }
         }
     }
