@@ -5,6 +5,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=$(realpath -m "${OXFAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/oxfab}")
 target=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
+keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 export OXFAB_CACHE=$cache
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
