@@ -6,7 +6,7 @@ use wire::{Control, Features, Transfer};
 use super::core::Core;
 use super::matching::{ANY_SOURCE, UNKNOWN_SOURCE};
 use super::outlet::Work;
-use super::peers::{Lane, Reply};
+use super::peers::{Abort, Lane, Reply};
 use super::protocol::message::Assembly;
 use crate::{Address, PeerId};
 
@@ -31,20 +31,33 @@ impl Core {
     /// Tells a peer that one of its transfers will never finish.
     #[cold]
     pub fn abort(&mut self, id: PeerId, transfer: Transfer, error: Error) {
-        self.peers[id].aborts.push(Control::Abort { transfer, errno: error.errno() as u32 });
+        self.peers[id].aborts.push(Abort { transfer, error, is_unseen: false });
+        self.send_aborts(id);
+    }
+
+    /// As `abort`, for a message or an atomic that was a single packet.
+    #[cold]
+    pub fn abort_whole(&mut self, id: PeerId, message_id: u32, error: Error) {
+        let (transfer, is_unseen) = (Transfer::Message(message_id), error == Error::NO_RECEIVE);
+        self.peers[id].aborts.push(Abort { transfer, error, is_unseen });
         self.send_aborts(id);
     }
 
     pub fn send_aborts(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
         let Some(features) = peer.features.or(peer.lost.as_ref().map(|_| Features::empty())) else { return };
-        for abort in std::mem::take(&mut peer.aborts) {
-            if features.contains(Features::OXFAB) {
-                self.control(id, abort);
-            } else if matches!(abort, Control::Abort { transfer: Transfer::Message(_), .. }) {
+        for Abort { transfer, error, is_unseen } in std::mem::take(&mut peer.aborts) {
+            match transfer {
+                _ if features.contains(Features::OXFAB) => {
+                    self.control(id, Control::Abort { transfer, errno: error.errno() as u32 })
+                }
+                Transfer::Message(message_id) if is_unseen => self.reply(id, Reply::Filler { message_id }),
                 // It would hold every later message back, waiting for this one.
-                let text = "a message to it failed, and upstream's provider cannot be told to go on without it";
-                self.lose(id, Fault::new(Error::CONNECTION_RESET, text));
+                Transfer::Message(_) => {
+                    let text = "a message to it failed, and upstream's provider cannot be told to go on without it";
+                    self.lose(id, Fault::new(Error::CONNECTION_RESET, text));
+                }
+                _ => {}
             }
         }
     }
@@ -89,7 +102,7 @@ impl Core {
                 let error = fault.error;
                 self.reporter.fail(Completion::new(context, flags - Flags::COMPLETION), self.fault(id, fault));
                 if !flags.contains(Flags::RMA) {
-                    self.abort(id, Transfer::Message(message_id), error);
+                    self.abort_whole(id, message_id, error);
                 }
             }
             Work::Outbound(outbound) => {
@@ -100,7 +113,7 @@ impl Core {
             Work::Question { answer, message_id } => {
                 let error = fault.error;
                 self.fail_inbound(answer, self.fault(id, fault));
-                message_id.into_iter().for_each(|message_id| self.abort(id, Transfer::Message(message_id), error));
+                message_id.into_iter().for_each(|message_id| self.abort_whole(id, message_id, error));
             }
             Work::Reply | Work::Withdrawal(_) | Work::Unwatched => self.lose(id, fault),
             Work::Courtesy => {

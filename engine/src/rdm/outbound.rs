@@ -226,13 +226,18 @@ impl Core {
         let Some(outbound) = self.outbound.get(id) else { return };
         if outbound.fault.is_none() {
             let (peer, error, answer) = (outbound.peer, fault.error, outbound.answer);
-            let theirs = outbound.receive_id.map(Transfer::Receive).or(outbound.message_id.map(Transfer::Message));
+            let (receive_id, message_id) = (outbound.receive_id, outbound.message_id);
+            let eager = self.lanes[self.peers[peer].lane as usize].limits.eager;
+            let is_whole = outbound.stage == Stage::Sent && outbound.len <= eager;
             outbound.fault = Some(Box::new(fault.clone()));
             if let Some(answer) = answer {
                 self.fail_inbound(answer, fault);
             }
-            if let Some(transfer) = theirs {
-                self.abort(peer, transfer, error);
+            match (receive_id, message_id) {
+                (Some(receive_id), _) => self.abort(peer, Transfer::Receive(receive_id), error),
+                (None, Some(message_id)) if is_whole => self.abort_whole(peer, message_id, error),
+                (None, Some(message_id)) => self.abort(peer, Transfer::Message(message_id), error),
+                (None, None) => {}
             }
         }
         self.settle_outbound(id);

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use foldhash::HashMap;
-use shim::{FabricAddress, Fault};
-use wire::{Control, Features};
+use shim::{Error, FabricAddress, Fault};
+use wire::{Control, Features, Transfer};
 
 use super::matching::UNKNOWN_SOURCE;
 use crate::{Address, PeerId};
@@ -52,8 +52,20 @@ pub enum Reply {
         receive_id: u32,
         values: Vec<u8>,
     },
+    /// An atomic on no memory. To upstream's provider, it takes the turn of a message that never arrived.
+    Filler {
+        message_id: u32,
+    },
     Outbound(u32),
     Inbound(u32),
+}
+
+/// A transfer that the peer must not wait for.
+pub struct Abort {
+    pub transfer: Transfer,
+    pub error: Error,
+    /// Surely none of it has reached the peer.
+    pub is_unseen: bool,
 }
 
 /// One address on one link. The fields of the quick paths come first, to share a cache line.
@@ -96,7 +108,7 @@ pub struct Peer {
     /// `None` until its handshake arrives.
     pub features: Option<Features>,
     /// Aborts that wait for its handshake to say whether it would understand them.
-    pub aborts: Vec<Control>,
+    pub aborts: Vec<Abort>,
     pub lost: Option<Box<Fault>>,
     /// The last tick at which something waited on it, and `expected_id` then.
     pub watched: (u32, u32),

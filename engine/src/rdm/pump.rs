@@ -8,6 +8,7 @@ use super::inbound::closed_region;
 use super::outbound::{Outbound, RECEIPTED, Request, Stage};
 use super::outlet::{Bytes, Outlet, Work, outlet};
 use super::peers::{Lane, Reply};
+use super::protocol::atomic::filler;
 use super::protocol::rma::not_in_order;
 use super::statistics::Protocol;
 use super::storage::NO_RECORD;
@@ -110,6 +111,9 @@ impl Core {
             Reply::Answer { is_read: false, receive_id, ref values } => {
                 let header = Header::AtomicResponse { receive_id };
                 outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), work)
+            }
+            Reply::Filler { message_id } => {
+                outlet!(self, link, id, true).packet(&filler(message_id), Bytes::NONE, 0, 0, work)
             }
             Reply::Outbound(outbound) => self.advance_outbound(link, outbound).map(drop),
             Reply::Inbound(inbound) => self.pull(link, inbound),

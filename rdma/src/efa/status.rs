@@ -47,7 +47,7 @@ impl Status {
                 "the peer's endpoint does not exist; check whether its process exited or closed it"
             }
             Self::RECEIVER_NOT_READY => {
-                "Destination resource not ready: the peer had no receive buffer posted; check that \
+                "Receiver not ready: the peer had no receive buffer posted; check that \
                  it posts receives and reads its completion queue"
             }
             Self::RECEIVE_TOO_SHORT => "the peer's receive buffer is too short; check the sizes on both sides",

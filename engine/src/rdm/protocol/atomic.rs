@@ -42,6 +42,12 @@ pub fn reply_to(kind: AtomicKind, id: Option<u32>) -> AtomicReply {
     }
 }
 
+/// See [`Reply::Filler`].
+pub fn filler(message_id: u32) -> Header<'static> {
+    let (datatype, op) = (fabric_sys::FI_UINT8, fabric_sys::FI_SUM);
+    Header::Atomic(Atomic { id: message_id, targets: &[], datatype, op, cq_data: None, reply: AtomicReply::None })
+}
+
 impl Outbound {
     pub fn send_atomic<L: Link>(
         &mut self,

@@ -7,6 +7,7 @@ scenarios! { [efa_few_buffers]:
     a_sleeping_sender_still_resends,
     without_resource_management_a_refusal_is_an_error,
     refused_aborts_do_not_hold_up_queued_sends,
+    stock_goes_on_after_a_refused_message,
 }
 scenarios!([efa, efa_relayed]: a_failed_queue_pair_ends_every_operation_once);
 
@@ -82,6 +83,43 @@ fn without_resource_management_a_refusal_is_an_error() {
     linger();
     a.tsend(out, 1, 9);
     assert_eq!(a.send_outcome().map_err(|failure| failure.err).err(), Some(FI_ENORX));
+}
+
+/// Stock takes messages strictly in turn, and knows no abort.
+fn stock_goes_on_after_a_refused_message() {
+    let mut other = partner(|line| {
+        let (peer, into) = (peer(), inbox(64));
+        // Stock posts its buffers at its first poll.
+        linger();
+        line.meet(&peer);
+        peer.trecv(inbox(8), 0, 1);
+        peer.received();
+        linger();
+        peer.paused.set(true);
+        line.barrier();
+        line.barrier();
+        peer.paused.set(false);
+        peer.trecv(into, 2, 1);
+        peer.received();
+        assert_pattern(into, 5);
+        line.barrier();
+    })
+    .start_stock_on_other_host();
+    let unmanaged = hints(0).with(|hints| hints.domain_mut().resource_mgmt = FI_RM_DISABLED);
+    let peer = peer_with(&unmanaged, Setup::default(), |_| ());
+    other.line.meet(&peer);
+    let send = |out, tag| {
+        peer.tsend(out, tag, 1);
+        peer.send_outcome().map_err(|failure| failure.err).err()
+    };
+    assert_eq!(send(word(0), 0), None);
+    other.line.barrier();
+    let errors: Vec<_> = (0..10_000).filter_map(|_| send(word(1), 1)).take(3).collect();
+    assert_eq!(errors, [FI_ENORX; 3]);
+    other.line.barrier();
+    wait_until(|| send(outbox(5, 64), 2).is_none());
+    other.line.barrier();
+    other.finish();
 }
 
 /// Each failed message leaves an abort for the peer, which is refused as well.
