@@ -46,7 +46,26 @@ const fn is_defined(kind: AtomicKind, datatype: fi_datatype, op: fi_op) -> bool 
 /// Updates `target`. The caller has checked [`supports`], and that `operand` and `compare` are as
 /// long as `target` where `op` uses them. Elements beyond the shortest slice stay as they are.
 pub fn apply(datatype: fi_datatype, op: fi_op, target: &mut [u8], operand: &[u8], compare: &[u8]) {
-    let work = Work { target, operand, compare };
+    #[cfg(target_arch = "x86_64")]
+    if target.len() >= WORTH_WIDE_VECTORS && is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the feature.
+        return unsafe { apply_with_avx2(datatype, op, target, operand, compare) };
+    }
+    dispatch(datatype, op, Work { target, operand, compare });
+}
+
+#[cfg(target_arch = "x86_64")]
+const WORTH_WIDE_VECTORS: usize = 64;
+
+/// Baseline x86-64 has half the width, and cannot compare 64-bit integers.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn apply_with_avx2(datatype: fi_datatype, op: fi_op, target: &mut [u8], operand: &[u8], compare: &[u8]) {
+    dispatch(datatype, op, Work { target, operand, compare });
+}
+
+#[inline(always)]
+fn dispatch(datatype: fi_datatype, op: fi_op, work: Work<'_>) {
     match datatype {
         FI_INT8 => work.integer::<i8>(op),
         FI_UINT8 => work.integer::<u8>(op),

@@ -55,6 +55,10 @@ fn check<T: Number>(datatype: fi_datatype) -> usize {
     for &(op, values) in CASES.iter().filter(|(op, _)| offered(*op)) {
         let [old, operand, comparand, expected] = values.map(number::<T>);
         assert!(once(datatype, op, old, operand, comparand) == expected, "type {datatype}, op {op}, {values:?}");
+        // Long enough for the widest vectors, with some elements left over.
+        let mut many = [old; 131];
+        apply(datatype, op, many.as_mut_bytes(), [operand; 131].as_bytes(), [comparand; 131].as_bytes());
+        assert!(many == [expected; 131], "many of type {datatype}, op {op}, {values:?}");
     }
     (0..300).filter(|&op| offered(op)).count()
 }

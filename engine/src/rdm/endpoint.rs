@@ -141,7 +141,7 @@ impl<T: Transport> shim::Endpoint for RdmEndpoint<T> {
 
     #[inline(always)]
     fn atomic(&self, atomic: Atomic<'_>) -> Result<()> {
-        self.state.lock().atomic(&atomic)
+        self.state.lock().atomic(atomic)
     }
 
     fn atomic_count(

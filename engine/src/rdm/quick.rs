@@ -181,7 +181,7 @@ impl Core {
 
     /// `inputs` are the operands and then the values to compare with.
     #[inline(always)]
-    pub fn atomic_whole<L: Link>(
+    pub fn atomic_whole<L: Link, const QUICK: bool>(
         &mut self,
         link: &mut L,
         id: PeerId,
@@ -195,7 +195,7 @@ impl Core {
         let (request, message_id) = (Request::Atomic { kind, datatype, op }, self.peers[id].next_id);
         let mut whole = Whole { request, context, flags, message_id: Some(message_id), receipt: None };
         let (work, reply) = if kind == AtomicKind::Write {
-            whole.receipt = self.plan_receipt::<false>(flags, L::CARD && self.needs_receipt(id, flags))?;
+            whole.receipt = self.plan_receipt::<QUICK>(flags, L::CARD && self.needs_receipt(id, flags))?;
             (whole.work(), reply_to(kind, whole.receipt))
         } else {
             let answer = self.plan_answer(flags)?;
@@ -204,6 +204,9 @@ impl Core {
         let (targets, cq_data) = (&[span(&remote)], cq_data(flags, data));
         let header = Header::Atomic(wire::Atomic { id: message_id, targets, datatype, op, cq_data, reply });
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
+        if QUICK {
+            outlet.identity = self.name.brief::<L>();
+        }
         if let Err(refusal) = outlet.packet(&header, Bytes::Fleeting(inputs), 0, len, work) {
             return Some(Err(refusal));
         }

@@ -16,6 +16,9 @@ use crate::rdm::protocol::rdma::BLOCK;
 use crate::rdm::quick::{Attempt, span};
 use crate::{Busy, Link, PeerId, Transport};
 
+/// Common builds of upstream's provider have no wider datatype, and crash if sent one.
+const NARROW_BYTES: usize = 8;
+
 /// What every kind of post has.
 struct Draft<'a> {
     request: Request,
@@ -158,8 +161,23 @@ impl<T: Transport> State<T> {
         )
     }
 
+    #[inline(always)]
+    pub fn atomic(&mut self, atomic: Atomic<'_>) -> Result<()> {
+        if let Some(inputs) = plain_inputs(&atomic)
+            && let inputs = &inputs[..1 + usize::from(atomic.kind == AtomicKind::Compare)]
+            && let len = inputs.len() * inputs[0].len()
+            && self.core.injectable(atomic.flags, len)
+            && let Some((id, lane)) = self.core.quick_route(atomic.peer, 0)
+            && on_lane!(self, lane, |link| self.core.atomic_whole::<_, true>(link, id, &atomic, inputs, len))
+                == Some(Ok(()))
+        {
+            return Ok(());
+        }
+        self.atomic_general(&Atomic { ..atomic })
+    }
+
     #[inline(never)]
-    pub fn atomic(&mut self, atomic: &Atomic<'_>) -> Result<()> {
+    fn atomic_general(&mut self, atomic: &Atomic<'_>) -> Result<()> {
         let &Atomic { kind, datatype, op, operands, compare, results, peer, remote, data, flags, context } = atomic;
         let (size, target_len) = (element_size(kind, datatype, op)?, remote_len(remote));
         let (mut fleeting, mut len, mut joined) =
@@ -177,18 +195,19 @@ impl<T: Transport> State<T> {
         if target_len > most_bytes(kind) || !lengths_agree {
             return Err(misshapen_atomic(target_len, most_bytes(kind)));
         }
-        if size > size_of::<u64>() {
+        if size > NARROW_BYTES {
             self.check_wide_atomics(peer)?;
         }
         let request = Request::Atomic { kind, datatype, op };
         self.post(
             Draft { request, destination: peer, len, lent: results, fleeting, remote, cq_data: data, flags, context },
             #[inline(always)]
-            |state, id, lane| on_lane!(state, lane, |link| state.core.atomic_whole(link, id, atomic, fleeting, len)),
+            |state, id, lane| {
+                on_lane!(state, lane, |link| state.core.atomic_whole::<_, false>(link, id, atomic, fleeting, len))
+            },
         )
     }
 
-    /// Common builds of upstream's provider have no datatype wider than 8 bytes, and crash if sent one.
     #[cold]
     fn check_wide_atomics(&mut self, index: FabricAddress) -> Result<()> {
         let id = self.resolve(index)?;
@@ -279,6 +298,19 @@ impl<T: Transport> State<T> {
         });
         Ok(())
     }
+}
+
+/// The operand and the comparand, if every list is one well-formed piece of a narrow datatype.
+#[inline(always)]
+fn plain_inputs(atomic: &Atomic<'_>) -> Option<[Buffer; 2]> {
+    let &Atomic { kind, datatype, op, operands: &[operand], remote: &[remote], .. } = atomic else { return None };
+    let only = |list: &[Buffer]| list.first().copied().filter(|piece| list.len() == 1 && piece.len() == operand.len());
+    let comparand = if kind == AtomicKind::Compare { only(atomic.compare)? } else { Buffer::EMPTY };
+    let is_plain = (kind == AtomicKind::Write || only(atomic.results).is_some())
+        && remote.len == operand.len() as u64
+        && operand.len() <= most_bytes(kind)
+        && element_size(kind, datatype, op).is_ok_and(|size| size <= NARROW_BYTES);
+    is_plain.then_some([operand, comparand])
 }
 
 #[cold]
