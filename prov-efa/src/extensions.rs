@@ -154,7 +154,7 @@ unsafe extern "C" fn query_addr(
     barrier(|| unsafe {
         let route = raw_endpoint(ep)?.inspect(|_, peers| Some(peers.get(address as usize)?.as_ref()?.route))?;
         let route = route.ok_or(Error::INVALID)?;
-        give(destination, route.destination).and(give(qpn, route.qpn)).and(give(qkey, route.qkey))
+        give(destination, route.destination).and(give(qpn, route.qpn())).and(give(qkey, route.qkey))
     })
 }
 

@@ -23,7 +23,7 @@ pub enum RdmTransport {
 
 fn limits(options: &Options) -> Limits {
     let card = &options.nic.card;
-    let (packet, rdma) = (card.max_message().min(u16::MAX.into()), card.limits().max_rdma_size as usize);
+    let (packet, rdma) = (card.max_message().min(rdma::efa::LONGEST_RECEIVE), card.limits().max_rdma_size as usize);
     Limits {
         packet,
         eager: packet,

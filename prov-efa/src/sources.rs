@@ -83,8 +83,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let (mut sources, mut expected) = (Sources::default(), HashMap::new());
         for peer in 0..20_000 {
-            let mut route = Route::default();
-            (route.destination, route.qpn) = (random.u16(..100), random.u16(..) & 0xf003);
+            let route = Route::unhandled(random.u16(..100), random.u16(..) & 0xf003, 0);
             assert_eq!(sources.get(route.sender()), expected.get(&route.sender()).copied().flatten());
             let value = random.bool().then_some(peer);
             *sources.entry(route) = value;

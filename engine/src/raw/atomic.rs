@@ -4,7 +4,7 @@ use fabric_sys as sys;
 use shim::{Atomic, AtomicKind, Buffer, Error, Flags, Result, Rma};
 
 use super::pool::Seat;
-use super::transfer::{Request, refuse};
+use super::transfer::{Bounds, Request, refuse};
 use super::{Action, Queue};
 use crate::memory::{copy, total_len};
 
@@ -47,8 +47,8 @@ impl<Q: Queue> Seat<Q> {
             sys::FI_SUM => Action::FetchAdd { target, add: word(operands)? },
             _ => Action::CompareSwap { target, compare: word(compare)?, swap: word(operands)? },
         };
-        let (kind, max_pieces, max_len, max_inline) = (Flags::ATOMIC | Flags::READ, 1, WORD as u32, None);
-        self.submit(Request { action, kind, buffers, peer, data, flags, context, max_pieces, max_len, max_inline })
+        let (kind, bounds) = (Flags::ATOMIC | Flags::READ, &Bounds::new(1, WORD as u32, 0));
+        self.submit(Request { action, kind, buffers, peer, data, flags, context, bounds })
     }
 }
 

@@ -4,56 +4,11 @@ use std::time::Duration;
 
 use shim::{Completion, Error, FabricAddress, Fault, Flags, Tally};
 
-use super::slots::{Record, Slots};
+use super::members::{Member, Members};
+use super::slots::Record;
 use super::{Arrival, Outcomes, Queue, SharedSlots, Ticket};
 use crate::completion::{Batch, Reader, Reporter, Side, Source};
 use crate::{Address, Lock};
-
-pub struct Member<Q: Queue> {
-    pub sends: Slots,
-    pub receives: Slots,
-    /// By `fi_addr_t`.
-    pub routes: Vec<Option<Q::Route>>,
-    pub pair: Q::Pair,
-}
-
-/// Only connected endpoints share a queue, so any other is found without an index.
-pub struct Members<Q: Queue> {
-    only: Option<Box<Member<Q>>>,
-    connected: Vec<Option<Box<Member<Q>>>>,
-    vacant: Vec<usize>,
-}
-
-impl<Q: Queue> Members<Q> {
-    pub fn new() -> Self {
-        Self { only: None, connected: Vec::new(), vacant: Vec::new() }
-    }
-
-    #[inline(always)]
-    fn place(&mut self, index: usize) -> Option<&mut Option<Box<Member<Q>>>> {
-        if Q::CONNECTED.is_some() { self.connected.get_mut(index) } else { Some(&mut self.only) }
-    }
-
-    #[inline(always)]
-    pub fn get(&mut self, index: usize) -> Option<&mut Member<Q>> {
-        self.place(index)?.as_deref_mut()
-    }
-
-    pub fn add(&mut self, member: Member<Q>) -> usize {
-        let index = self.vacant.pop().unwrap_or(self.connected.len());
-        match self.place(index) {
-            Some(place) => *place = Some(Box::new(member)),
-            None => self.connected.push(Some(Box::new(member))),
-        }
-        index
-    }
-
-    fn remove(&mut self, index: usize) -> Option<Member<Q>> {
-        let member = self.place(index)?.take()?;
-        self.vacant.push(index);
-        Some(*member)
-    }
-}
 
 pub struct State<Q: Queue> {
     pub members: Members<Q>,
@@ -96,12 +51,12 @@ impl<Q: Queue> Hub<Q> {
     /// Ends a member's work, and gives its `entries` back.
     pub fn remove(&self, index: usize, entries: usize) {
         let state = &mut *self.state.lock();
-        let Some(member) = state.members.get(index) else { return };
-        state.queue.stop(&mut member.pair);
+        let Some((_, pair)) = state.members.with_pair(index) else { return };
+        state.queue.stop(pair);
         if Q::REPORTS_ABANDONED {
             self.drain(state);
         }
-        let Some(Member { sends, receives, routes, pair }) = state.members.remove(index) else { return };
+        let Some((Member { sends, receives, routes }, pair)) = state.members.remove(index) else { return };
         drop(pair);
         routes.into_iter().flatten().for_each(|route| state.queue.close_route(route));
         // The next member to have this index must not get this one's last completions.
@@ -114,7 +69,7 @@ impl<Q: Queue> Hub<Q> {
 
     pub fn add_route(&self, member: usize, index: u32, address: &Address) {
         let State { members, queue, .. } = &mut *self.state.lock();
-        let Some(Member { routes, pair, .. }) = members.get(member) else { return };
+        let Some((Member { routes, .. }, pair)) = members.with_pair(member) else { return };
         let place = index as usize;
         routes.resize_with(routes.len().max(place + 1), || None);
         if routes[place].is_none() {
@@ -189,8 +144,8 @@ impl<Q: Queue> Delivery<'_, '_, '_, Q> {
 
     #[cold]
     fn fail(&mut self, ticket: Ticket, record: Option<Record>, fault: Fault) {
-        if let Some(member) = self.member(ticket) {
-            Q::note_failure(&member.pair, &fault);
+        if let Some((_, pair)) = self.members.with_pair(ticket.pair as usize) {
+            Q::note_failure(pair, &fault);
         }
         if let Some(record) = record {
             self.batch.interrupt();

@@ -7,6 +7,7 @@
 mod atomic;
 mod endpoint;
 mod hub;
+mod members;
 mod pool;
 mod queue;
 mod shared;

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use shim::{Error, Result, lock};
 
-use super::hub::{Hub, Member, Members, State};
-use super::slots::Slots;
+use super::hub::{Hub, State};
+use super::members::{Member, Members};
+use super::transfer::Bounds;
 use super::{Driver, Queue, Shape, SharedSlots};
 use crate::completion::{Membership, Reporter};
 use crate::{Lock, Threading};
@@ -36,6 +37,9 @@ pub(super) struct Seat<Q: Queue> {
     pub hub: Arc<Hub<Q>>,
     pub index: usize,
     pub shape: Shape,
+    pub sends: Bounds,
+    pub writes: Bounds,
+    pub reads: Bounds,
     _group: Arc<Group<Q>>,
 }
 
@@ -73,12 +77,19 @@ impl<Q: Queue> Seat<Q> {
         let hub = Arc::clone(&group.hub);
         let index = {
             let State { members, queue, room } = &mut *hub.state.lock();
-            let (sends, receives) = (Slots::new(shape.send_depth), Slots::new(shape.receive_depth));
-            let member = Member { pair: driver.open_pair(queue)?, sends, receives, routes: Vec::new() };
+            let pair = driver.open_pair(queue)?;
             *room -= entries(&shape);
-            members.add(member)
+            members.add(Member::new(shape.send_depth, shape.receive_depth), pair)
         };
-        Ok(Self { hub, index, shape, _group: group })
+        Ok(Self {
+            sends: Bounds::new(shape.send_pieces, shape.max_message, shape.inline_message),
+            writes: Bounds::new(shape.write_pieces, shape.max_rma, shape.inline_write),
+            reads: Bounds::new(shape.read_pieces, shape.max_rma, 0),
+            hub,
+            index,
+            shape,
+            _group: group,
+        })
     }
 }
 

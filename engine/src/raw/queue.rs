@@ -6,6 +6,9 @@ use shim::{Buffer, FabricAddress, Fault, Flags, RemoteSpan, Result};
 
 use crate::Address;
 
+/// No message fills 2 GiB.
+pub(super) const LONGEST_RECEIVE: usize = i32::MAX as usize;
+
 /// Names posted work in its completion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ticket {
@@ -101,6 +104,8 @@ pub trait Queue: Send + 'static {
     const CONNECTED: Option<Self::Route> = None;
     /// Work that is still posted when its endpoint closes ends with `FI_ECANCELED`, and not silently.
     const REPORTS_ABANDONED: bool = false;
+    /// A piece of a receive is cut to this length.
+    const LONGEST_RECEIVE: usize = LONGEST_RECEIVE;
 
     /// Called when an address is inserted, or for those already there when the endpoint is enabled.
     fn open_route(&mut self, pair: &mut Self::Pair, index: FabricAddress, address: &Address) -> Result<Self::Route>;

@@ -71,7 +71,7 @@ impl<S: SharedQueue> Endpoint for SharedReceive<S> {
 
     #[inline(always)]
     fn receive(&self, receive: Receive<'_>) -> Result<()> {
-        with_receive_pieces(&receive, self.pieces, |pieces| {
+        with_receive_pieces(&receive, self.pieces, super::LONGEST_RECEIVE, |pieces| {
             let mut slots = self.slots.slots.lock();
             let slot = slots.take(receive.context, Flags::MSG | Flags::RECV, receive.flags).ok_or(Error::AGAIN)?;
             // SAFETY: the application lends the buffers until the completion, and a slot was free.

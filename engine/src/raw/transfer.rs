@@ -7,7 +7,7 @@ use super::pool::Seat;
 use super::{Action, Piece, Queue, Ticket, Work};
 use crate::memory::{Buffers, apart, total_len};
 
-/// An operation for the send queue, with the limits that apply to its kind.
+/// An operation for the send queue.
 pub struct Request<'a> {
     pub action: Action,
     /// The flags of its completion.
@@ -17,10 +17,36 @@ pub struct Request<'a> {
     pub data: u64,
     pub flags: Flags,
     pub context: Context,
-    pub max_pieces: usize,
-    pub max_len: u32,
-    /// `None` if the card fills the buffers.
-    pub max_inline: Option<u32>,
+    pub bounds: &'a Bounds,
+}
+
+/// The sizes of one kind of request. One that is not offered has every length too long.
+pub struct Bounds {
+    max_pieces: usize,
+    too_long: usize,
+    too_long_inline: usize,
+}
+
+impl Bounds {
+    pub fn new(max_pieces: usize, max_len: u32, max_inline: u32) -> Self {
+        let too_long = if max_pieces == 0 { 0 } else { max_len as usize + 1 };
+        Self { max_pieces, too_long, too_long_inline: too_long.min(max_inline as usize + 1) }
+    }
+
+    #[cold]
+    fn refuse(&self, pieces: usize, len: usize) -> Error {
+        if self.max_pieces == 0 {
+            not_offered()
+        } else if pieces > self.max_pieces {
+            too_many_pieces(pieces, self.max_pieces)
+        } else if len < self.too_long_inline {
+            refuse(Error::NOT_SUPPORTED, "this endpoint cannot inject from GPU memory")
+        } else {
+            let most = if len < self.too_long { self.too_long_inline } else { self.too_long } - 1;
+            log::warn!("the operation has {len} bytes, and the limit is {most}");
+            Error::MESSAGE_SIZE
+        }
+    }
 }
 
 impl<Q: Queue> Seat<Q> {
@@ -50,43 +76,39 @@ impl<Q: Queue> Seat<Q> {
     #[inline(always)]
     fn send_payload(&self, message: Message<'_>) -> Result<()> {
         let Message { buffers, destination: peer, data, flags, context, .. } = message;
-        let (action, kind, shape) = (Action::Send, Flags::MSG | Flags::SEND, &self.shape);
-        let (max_pieces, max_len, max_inline) = (shape.send_pieces, shape.max_message, Some(shape.inline_message));
-        self.submit(Request { action, kind, buffers, peer, data, flags, context, max_pieces, max_len, max_inline })
+        let (action, kind, bounds) = (Action::Send, Flags::MSG | Flags::SEND, &self.sends);
+        self.submit(Request { action, kind, buffers, peer, data, flags, context, bounds })
     }
 
     /// `direction` is `READ` or `WRITE`, and `class` is `RMA` or `ATOMIC`.
     #[inline(always)]
     pub fn rma(&self, rma: Rma<'_>, direction: Flags, class: Flags) -> Result<()> {
         let Rma { buffers, peer, remote, data, flags, context } = rma;
-        let (&[remote], shape) = (remote, &self.shape) else {
+        let &[remote] = remote else {
             return Err(refuse(Error::INVALID, "this endpoint's RMA takes exactly one remote piece"));
         };
         if total_len(buffers) as u64 > remote.len {
             return Err(refuse(Error::INVALID, "an RMA's local buffers are longer than its remote piece"));
         }
-        let (action, max_pieces, max_inline) = match direction {
-            Flags::WRITE => (Action::Write(remote), shape.write_pieces, Some(shape.inline_write)),
-            _ => (Action::Read(remote), shape.read_pieces, None),
+        let (action, bounds) = match direction {
+            Flags::WRITE => (Action::Write(remote), &self.writes),
+            _ => (Action::Read(remote), &self.reads),
         };
-        let (kind, max_len) = (direction | class, shape.max_rma);
-        self.submit(Request { action, kind, buffers, peer, data, flags, context, max_pieces, max_len, max_inline })
+        self.submit(Request { action, kind: direction | class, buffers, peer, data, flags, context, bounds })
     }
 
     #[inline(always)]
     pub fn submit(&self, request: Request<'_>) -> Result<()> {
-        let Request { buffers, flags, .. } = request;
-        let len = total_len(buffers);
-        if buffers.len().max(1) > request.max_pieces || len > request.max_len as usize {
-            return Err(oversized(buffers.len(), request.max_pieces, len, request.max_len));
-        }
-        match request.max_inline {
-            Some(most) if len <= most as usize && !buffers.iter().any(Buffer::is_on_device) => {
-                self.post(request, len, true)
+        let Request { action, buffers, flags, bounds, .. } = request;
+        let (len, is_outgoing) = (total_len(buffers), matches!(action, Action::Send | Action::Write(_)));
+        if buffers.len() <= bounds.max_pieces.max(1) {
+            if is_outgoing && len < bounds.too_long_inline && !buffers.iter().any(Buffer::is_on_device) {
+                return self.post(request, len, true);
+            } else if len < bounds.too_long && !(is_outgoing && flags.contains(Flags::INJECT)) {
+                return self.post(request, len, false);
             }
-            Some(most) if flags.contains(Flags::INJECT) => Err(not_injectable(len, most)),
-            _ => self.post(request, len, false),
         }
+        Err(bounds.refuse(buffers.len(), len))
     }
 
     #[inline(always)]
@@ -98,7 +120,7 @@ impl<Q: Queue> Seat<Q> {
 
         let state = &mut *self.hub.state.lock();
         let State { members, queue, .. } = state;
-        let Some(member) = members.get(self.index) else { return Err(Error::BAD_STATE) };
+        let Some((member, pair)) = members.with_pair(self.index) else { return Err(Error::BAD_STATE) };
         // A constant has nothing to drop, and saying so keeps this out of memory.
         let mut connected = std::mem::ManuallyDrop::new(Q::CONNECTED);
         let route = match Q::CONNECTED {
@@ -115,7 +137,7 @@ impl<Q: Queue> Seat<Q> {
         let ticket = Ticket { pair: self.index as u32, slot };
         let work = Work { ticket, action, pieces, len, inline, data, flags, buffers };
         // SAFETY: the application lends the buffers until the completion, and a slot was free.
-        unsafe { queue.post(&mut member.pair, route, work) }.inspect_err(|_| _ = member.sends.release(slot))
+        unsafe { queue.post(pair, route, work) }.inspect_err(|_| _ = member.sends.release(slot))
     }
 
     #[inline(always)]
@@ -123,17 +145,18 @@ impl<Q: Queue> Seat<Q> {
         with_receive_pieces(
             &receive,
             self.shape.receive_pieces,
+            Q::LONGEST_RECEIVE,
             #[inline(always)]
             |pieces| {
                 let state = &mut *self.hub.state.lock();
                 let State { members, queue, .. } = state;
-                let Some(member) = members.get(self.index) else { return Err(Error::BAD_STATE) };
+                let Some((member, pair)) = members.with_pair(self.index) else { return Err(Error::BAD_STATE) };
                 let Some(slot) = member.receives.take(receive.context, Flags::MSG | Flags::RECV, receive.flags) else {
-                    return Err(self.make_room(state));
+                    return Err(if self.shape.receive_depth == 0 { not_offered() } else { self.make_room(state) });
                 };
                 let (ticket, more) = (Ticket { pair: self.index as u32, slot }, receive.flags.contains(Flags::MORE));
                 // SAFETY: the application lends the buffers until the completion, and a slot was free.
-                unsafe { queue.post_receive(&mut member.pair, ticket, pieces, more) }
+                unsafe { queue.post_receive(pair, ticket, pieces, more) }
                     .inspect_err(|_| _ = member.receives.release(slot))
             },
         )
@@ -152,17 +175,17 @@ impl<Q: Queue> Seat<Q> {
 pub fn with_receive_pieces(
     receive: &Receive<'_>,
     max_pieces: usize,
+    longest: usize,
     post: impl FnOnce(&[Piece]) -> Result<()>,
 ) -> Result<()> {
     if receive.tag.is_some() {
         return Err(Error::NOT_IMPLEMENTED);
     } else if receive.flags.contains(Flags::MULTI_RECV) {
         return Err(refuse(Error::BAD_FLAGS, "this endpoint has no FI_MULTI_RECV"));
-    } else if receive.buffers.len().max(1) > max_pieces {
-        return Err(oversized(receive.buffers.len(), max_pieces, 0, 0));
+    } else if receive.buffers.len() > max_pieces.max(1) {
+        return Err(too_many_pieces(receive.buffers.len(), max_pieces));
     }
-    // No message fills 2 GiB.
-    post(fill(&mut [Piece::default(); IOV_LIMIT], receive.buffers, true, i32::MAX as usize)?)
+    post(fill(&mut [Piece::default(); IOV_LIMIT], receive.buffers, true, longest)?)
 }
 
 #[inline(always)]
@@ -197,28 +220,18 @@ fn unregistered() -> Error {
 }
 
 #[cold]
-fn not_injectable(len: usize, most: u32) -> Error {
-    match len <= most as usize {
-        true => refuse(Error::NOT_SUPPORTED, "this endpoint cannot inject from GPU memory"),
-        false => oversized(1, 1, len, most),
-    }
-}
-
-#[cold]
 fn unknown(peer: FabricAddress) -> Error {
     log::warn!("fi_addr_t {peer} is not in the address vector, or cannot be reached");
     Error::INVALID
 }
 
 #[cold]
-fn oversized(pieces: usize, max_pieces: usize, len: usize, max_len: u32) -> Error {
-    if max_pieces == 0 {
-        refuse(Error::NOT_SUPPORTED, "this endpoint does not take that operation")
-    } else if pieces > max_pieces {
-        log::warn!("the operation has {pieces} pieces, and the limit is {max_pieces}");
-        Error::INVALID
-    } else {
-        log::warn!("the operation has {len} bytes, and the limit is {max_len}");
-        Error::MESSAGE_SIZE
-    }
+fn not_offered() -> Error {
+    refuse(Error::NOT_SUPPORTED, "this endpoint does not take that operation")
+}
+
+#[cold]
+fn too_many_pieces(pieces: usize, most: usize) -> Error {
+    log::warn!("the operation has {pieces} pieces, and the limit is {most}");
+    Error::INVALID
 }

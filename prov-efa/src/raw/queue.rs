@@ -97,6 +97,8 @@ impl raw::Queue for Queue {
     type Pair = ();
     type Route = Peer;
 
+    const LONGEST_RECEIVE: usize = rdma::efa::LONGEST_RECEIVE;
+
     fn open_route(&mut self, (): &mut (), index: FabricAddress, address: &Address) -> Result<Peer> {
         let address = EfaAddress::parse(address).ok_or(Error::INVALID)?;
         let destination = self.nic.destination(address.gid)?;

@@ -74,7 +74,7 @@ impl Peers {
         else {
             return;
         };
-        let (gid, qpn, qkey) = (destination.gid(), route.qpn, route.qkey);
+        let (gid, qpn, qkey) = (destination.gid(), route.qpn(), route.qkey);
         self.by_address.remove(&EfaAddress { gid, qpn, qkey });
         self.sources.entry(route).take_if(|source| source.peer == id);
     }

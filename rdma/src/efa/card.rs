@@ -180,7 +180,7 @@ impl Destination {
 
     /// The way to one queue pair there. It is good only while the destination lives.
     pub fn route(&self, qpn: u16, qkey: u32) -> Route {
-        Route { handle: self.handle.as_ptr().expose_provenance() as u64, qkey, qpn, destination: self.number }
+        Route { handle: self.handle.as_ptr().expose_provenance() as u64, ..Route::unhandled(self.number, qpn, qkey) }
     }
 }
 
@@ -188,15 +188,26 @@ impl Destination {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Route {
     pub(super) handle: u64,
+    /// The queue pair's number, where the entry's first word has it.
+    pub(super) qpn_bits: u64,
     pub qkey: u32,
-    pub qpn: u16,
     /// The [`Destination::number`].
     pub destination: u16,
 }
 
 impl Route {
+    /// With no address handle, which only `ibv_wr_*` needs.
+    pub const fn unhandled(destination: u16, qpn: u16, qkey: u32) -> Self {
+        Self { handle: 0, qpn_bits: (qpn as u64) << 32, qkey, destination }
+    }
+
+    #[inline(always)]
+    pub fn qpn(self) -> u16 {
+        (self.qpn_bits >> 32) as u16
+    }
+
     /// The [`Completion::sender`](super::Completion::sender) of what comes back along it.
     pub fn sender(self) -> u32 {
-        u32::from(self.destination) | u32::from(self.qpn) << 16
+        u32::from(self.destination) | u32::from(self.qpn()) << 16
     }
 }

@@ -19,6 +19,6 @@ pub use card::{Capabilities, Card, Destination, Route, path_to, query_region};
 pub use completion::Completion;
 pub use config::{QueueConfig, Transport};
 pub use queues::Queues;
-pub use receive::ReceiveShape;
+pub use receive::{LONGEST_RECEIVE, ReceiveShape};
 pub use send::{INLINE_BYTES, Operation, Payload, Piece, Remote, Request};
 pub use status::Status;

@@ -131,7 +131,8 @@ impl Queues {
     ///
     /// # Safety
     /// The pieces are the card's to write until their completion. There are from one to
-    /// `receive_pieces` of them, and fewer than `receive_depth` buffers are outstanding.
+    /// `receive_pieces` of them, none over [`LONGEST_RECEIVE`](super::LONGEST_RECEIVE), and fewer than
+    /// `receive_depth` buffers are outstanding.
     #[inline(always)]
     pub unsafe fn post_receive(&mut self, id: u16, pieces: &[Piece], more: bool) {
         let waiting = self.waiting_receives;

@@ -5,6 +5,8 @@ use super::send::KEY_MASK;
 use super::{Piece, barrier};
 
 pub(super) const ENTRY_BYTES: usize = 16;
+/// The longest piece that an entry can describe. No message is longer.
+pub const LONGEST_RECEIVE: usize = u16::MAX as usize;
 
 const FIRST: u64 = 1 << 62;
 const LAST: u64 = 1 << 63;
@@ -23,10 +25,9 @@ impl ReceiveShape {
     }
 }
 
-/// No message is longer than the field, so the rest of a larger buffer goes unused.
 #[inline(always)]
 fn sizes(piece: &Piece) -> u64 {
-    u64::from(piece.len.min(u16::MAX.into())) << 16 | u64::from(piece.key & KEY_MASK) << 32
+    u64::from(piece.len as u16) << 16 | u64::from(piece.key & KEY_MASK) << 32
 }
 
 #[derive(Debug)]
@@ -84,7 +85,7 @@ mod tests {
             unsafe { (Ring::mapped(memory.as_mut_ptr().cast(), 4, 16), Doorbell::mapped(&mut doorbell)) };
         let mut ring = ReceiveRing::new(ring.unwrap(), bell.unwrap());
         let piece = |address, len| Piece { address, len, key: 0x12_3456 };
-        ring.push(7, &[piece(0x1000, 0x28), piece(0x2000, 1 << 20)]);
+        ring.push(7, &[piece(0x1000, 0x28), piece(0x2000, 0xffff)]);
         ring.push(8, &[piece(0x3000, 0)]);
         ring.ring_doorbell();
         let expected =

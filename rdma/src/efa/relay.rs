@@ -167,7 +167,7 @@ impl Relay {
             }
             let route = request.route;
             let handle = ptr::with_exposed_provenance_mut(route.handle as usize);
-            call!(qp, wr_set_ud_addr, handle, route.qpn.into(), route.qkey);
+            call!(qp, wr_set_ud_addr, handle, route.qpn().into(), route.qkey);
         }
     }
 
@@ -335,9 +335,10 @@ impl Relay {
                 is_unsolicited: is_write && self.reports_unsolicited && ((*efa_cq).is_unsolicited)(efa_cq),
             };
             let len = call!(cq, read_byte_len);
-            let completion = Completion::of_receive(bare.id(), status, &received)
-                .with_len(len)
-                .with_sender(call!(cq, read_slid) as u16, call!(cq, read_src_qp) as u16);
+            let mut completion = Completion::of_receive(bare.id(), status, &received).with_len(len);
+            if self.names_senders {
+                completion = completion.with_sender(call!(cq, read_slid) as u16, call!(cq, read_src_qp) as u16);
+            }
             if is_write {
                 self.extension[..2].copy_from_slice(&len.to_le_bytes()[2..]);
             } else if completion.source_card().is_none() && self.reports_gid {

@@ -117,7 +117,8 @@ impl SendRing {
             self.control
                 | kind
                 | flag(request.immediate.is_some(), HAS_IMMEDIATE)
-                | pair(request.id.into(), route.qpn.into())
+                | u64::from(request.id)
+                | route.qpn_bits
                 | (count as u64) << 48,
             pair(request.immediate.map_or(0, u32::from_be), route.destination.into()) | flag(request.burst, BURST_HINT),
             route.qkey.into(),
@@ -146,9 +147,8 @@ impl SendRing {
 
     #[inline(always)]
     pub fn ring_doorbell(&self) {
-        let written = self.written;
         barrier::flush_combined_writes();
-        self.doorbell.ring(written.into());
+        self.doorbell.ring(self.written.into());
     }
 }
 
@@ -176,7 +176,7 @@ unsafe fn store<const N: usize>(to: *mut u64, words: [u64; N]) {
 mod tests {
     use super::*;
 
-    const ROUTE: Route = Route { handle: 0xdead_0000, qkey: 0x1122_3344, qpn: 0x0506, destination: 0x0708 };
+    const ROUTE: Route = Route::unhandled(0x0708, 0x0506, 0x1122_3344);
     const LOCAL: Piece = Piece { address: 0x7f00_0000_1000, len: 0x2000, key: 0xab_cdef };
     const REMOTE: Remote = Remote { address: 0x5500_0000_2000, key: 0x8765_4321 };
 

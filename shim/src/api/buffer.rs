@@ -40,7 +40,8 @@ impl Descriptor {
 
     /// What stands for it in `fi_mr_desc` and in [`Buffer::new`].
     pub fn handle(&self, on_device: bool) -> *mut c_void {
-        std::ptr::from_ref(self).cast_mut().map_addr(|address| address | if on_device { ON_DEVICE } else { 0 }).cast()
+        let address = std::ptr::from_ref(self).expose_provenance();
+        std::ptr::with_exposed_provenance_mut(address | if on_device { ON_DEVICE } else { 0 })
     }
 }
 
@@ -78,7 +79,7 @@ impl Buffer {
     #[inline(always)]
     pub fn descriptor(&self) -> Option<&Descriptor> {
         // SAFETY: `new`'s caller promised null or a live descriptor.
-        unsafe { self.descriptor.map_addr(|address| address & !ON_DEVICE).as_ref() }
+        unsafe { std::ptr::with_exposed_provenance::<Descriptor>(self.descriptor.addr() & !ON_DEVICE).as_ref() }
     }
 
     /// Whether it is GPU memory, which the CPU must not touch.

@@ -103,24 +103,24 @@ impl CqArray<'_> {
             return false;
         }
         self.room -= 1;
-        let (next, size, next_source) = (self.next, self.format as usize, self.next_source);
+        let (next, size) = (self.next, self.format as usize);
         self.next = next.wrapping_byte_add(size);
         // SAFETY: `room` was not 0, so `new`'s caller vouches for one more entry of `size` bytes,
         // and for one more source if that pointer is not null.
         unsafe {
             next.write(completion.context.0 as u64);
-            if size >= CqFormat::Msg as usize {
-                next.add(1).cast::<[u64; 2]>().write([completion.flags.bits(), completion.len as u64]);
-                if size >= CqFormat::Data as usize {
-                    next.add(3).cast::<[u64; 2]>().write([completion.buffer, completion.data]);
-                    if size >= CqFormat::Tagged as usize {
-                        next.add(5).write(completion.tag);
-                    }
+            let Completion { flags, len, buffer, data, tag, .. } = *completion;
+            if size >= CqFormat::Data as usize {
+                next.add(1).cast::<[u64; 4]>().write([flags.bits(), len as u64, buffer, data]);
+                if size >= CqFormat::Tagged as usize {
+                    next.add(5).write(tag);
                 }
+            } else if size >= CqFormat::Msg as usize {
+                next.add(1).cast::<[u64; 2]>().write([flags.bits(), len as u64]);
             }
-            if !next_source.is_null() {
-                next_source.write(completion.source);
-                self.next_source = next_source.add(1);
+            if !self.next_source.is_null() {
+                self.next_source.write(completion.source);
+                self.next_source = self.next_source.add(1);
             }
         }
         true
