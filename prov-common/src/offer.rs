@@ -14,8 +14,8 @@ pub const BASIC_REGISTRATION: i32 = sys::FI_MR_VIRT_ADDR | sys::FI_MR_ALLOCATED 
 /// The engine's queues grow on demand, so this only refuses the absurd.
 const LONGEST_QUEUE: usize = 1 << 24;
 
-/// `base`, with the card's object counts and its `fid_nic`. The link's address and type are left empty.
-pub fn card_info(context: &Context, port: &Port, base: Info) -> Info {
+/// `base`, with the card's object counts and its `fid_nic`. `link` has the link's address, type and MTU.
+pub fn card_info(context: &Context, port: &Port, link: Nic, base: Info) -> Info {
     let (device, attr) = (context.device(), context.attr());
     let pci = device.pci();
     let nic = Nic {
@@ -31,13 +31,12 @@ pub fn card_info(context: &Context, port: &Port, base: Info) -> Info {
             device,
             function,
         }),
-        mtu: port.mtu(),
         speed: port.speed() as usize,
         link_state: if port.is_active() { sys::FI_LINK_UP } else { sys::FI_LINK_DOWN },
-        ..Nic::default()
+        ..link
     };
     Info {
-        nic: Some(nic),
+        nic: Some(nic.into()),
         mr_count: attr.max_mr as usize,
         cq_count: attr.max_cq as usize,
         counter_count: attr.max_cq as usize,

@@ -1,18 +1,26 @@
 //! The host's EFA cards, and the ones that `FI_EFA_IFACE` selects.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use rdma::Device;
 use rdma::efa::Card;
+use rdma::{Device, Generation};
+use shim::{Info, Offer};
 
-use crate::settings;
+use crate::{offers, settings};
 
 /// The name that selects the domain which needs no card.
 const LOCAL: &str = "local";
 
-#[derive(Default)]
+pub struct Found {
+    pub card: Arc<Card>,
+    /// What every offer on it starts from.
+    pub info: Info,
+    /// Like libfabric's own provider, it keeps the sizes that the settings gave at the first listing.
+    pub rdm: Offer,
+}
+
 pub struct Selection {
-    pub cards: Vec<Arc<Card>>,
+    pub cards: Vec<&'static Found>,
     pub local: bool,
 }
 
@@ -33,32 +41,35 @@ pub fn select() -> Selection {
             return Selection { cards: Vec::new(), local };
         }
     };
-    let cards: Vec<_> = present.iter().filter(|card| names.admits(card.name())).cloned().collect();
+    let cards: Vec<_> = present.iter().filter(|found| names.admits(found.card.name())).collect();
     if cards.is_empty() {
-        let present: Vec<_> = present.iter().map(|card| card.name()).collect();
+        let present: Vec<_> = present.iter().map(|found| found.card.name()).collect();
         log::warn!("FI_EFA_IFACE={setting} names none of this host's EFA cards: {}", present.join(", "));
     }
     Selection { cards, local }
 }
 
 /// Every EFA card on the host, selected or not. Each process opens them once.
-pub fn cards() -> Result<Vec<Arc<Card>>, String> {
-    static OPENED: Mutex<(u32, Vec<Arc<Card>>)> = Mutex::new((0, Vec::new()));
-    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
-    if opened.0 != std::process::id() {
-        *opened = (std::process::id(), open_cards()?);
+pub fn cards() -> Result<&'static [Found], String> {
+    static OPENED: Mutex<Option<(Generation, &[Found])>> = Mutex::new(None);
+    let mut opened = shim::lock(&OPENED);
+    match *opened {
+        Some((generation, cards)) if generation.is_current() => Ok(cards),
+        _ => Ok(opened.insert((Generation::current(), open_cards()?.leak())).1),
     }
-    Ok(opened.1.clone())
 }
 
-fn open_cards() -> Result<Vec<Arc<Card>>, String> {
+fn open_cards() -> Result<Vec<Found>, String> {
     const ADVICE: &str = "check that the instance has an EFA attached, that the efa and ib_uverbs modules are loaded, \
                           and that /dev/infiniband is accessible";
     let devices = Device::list().map_err(|error| format!("{error}; {ADVICE}"))?;
     let (mut cards, mut others) = (Vec::new(), Vec::new());
     for device in &devices {
         match Card::open(device) {
-            Ok(Some(card)) => cards.push(Arc::new(card)),
+            Ok(Some(card)) => {
+                let info = offers::base(&card);
+                cards.push(Found { rdm: offers::rdm(&card, &info), info, card: Arc::new(card) });
+            }
             Ok(None) => others.push(format!("{} is another kind of device", device.name())),
             Err(error) => {
                 log::warn!("{} is left out: {error}", device.name());

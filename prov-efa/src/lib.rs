@@ -50,8 +50,8 @@ impl Provider for Efa {
             return Ok(Arc::new(engine::Domain::new(LocalAdapter, info)));
         }
         let (flavor, cards) = (Flavor::of(info), discovery::select().cards);
-        let card = cards.iter().find(|card| flavor.domain_name(card) == info.domain_name).ok_or(Error::NO_DATA)?;
-        let nic = Nic::open(card, flavor != Flavor::Rdm)?;
+        let found = cards.iter().find(|found| flavor.domain_name(&found.card) == info.domain_name);
+        let nic = Nic::open(&found.ok_or(Error::NO_DATA)?.card, flavor != Flavor::Rdm)?;
         Ok(Arc::new(engine::Domain::new(CardAdapter { nic, flavor }, info)))
     }
 

@@ -3,10 +3,10 @@
 use fabric_sys as sys;
 use prov_common::{BASIC_REGISTRATION, EVERYWHERE, MESSAGES, RMA, card_info, rdm_offer};
 use rdma::efa::{Capabilities, Card};
-use shim::{Error, Flags, Info, Offer, Query, Result};
+use shim::{Error, Flags, Info, Nic, Offer, Query, Result};
 
 use crate::address::{ADDRESS_LEN, EfaAddress};
-use crate::discovery::Selection;
+use crate::discovery::{Found, Selection};
 use crate::{queues, settings};
 
 pub const FABRIC: &str = "efa";
@@ -40,11 +40,13 @@ impl Flavor {
     /// Spares the making of offers that plainly cannot match.
     fn may_suit(self, hints: &Info) -> bool {
         let needs_engine = hints.caps.intersects(Flags::TAGGED | Flags::ATOMIC);
-        self == Self::Rdm || !needs_engine && (self == Self::Direct || hints.endpoint_type != sys::FI_EP_RDM)
+        let fabric = if self == Self::Direct { DIRECT_FABRIC } else { FABRIC };
+        (hints.fabric_name.is_empty() || hints.fabric_name.eq_ignore_ascii_case(fabric))
+            && (self == Self::Rdm || !needs_engine && (self == Self::Direct || hints.endpoint_type != sys::FI_EP_RDM))
     }
 
     pub fn domain_name(self, card: &Card) -> String {
-        format!("{}-{}", card.name(), if self == Self::Datagram { "dgrm" } else { "rdm" })
+        [card.name(), if self == Self::Datagram { "-dgrm" } else { "-rdm" }].concat()
     }
 }
 
@@ -52,12 +54,17 @@ pub fn list(selection: &Selection, query: &Query<'_>) -> Result<Vec<Offer>> {
     let (source, destination) = addresses(query)?;
     let cards = |flavor: Flavor| {
         let is_wanted = query.hints.is_none_or(|hints| flavor.may_suit(hints));
-        selection.cards.iter().filter(move |card| is_wanted && source.is_none_or(|source| source.gid == card.gid()))
+        selection
+            .cards
+            .iter()
+            .copied()
+            .filter(move |found| is_wanted && source.is_none_or(|source| source.gid == found.card.gid()))
     };
-    let mut offers: Vec<_> = cards(Flavor::Direct).map(|card| direct(card, query.hints)).collect();
-    offers.extend(cards(Flavor::Rdm).map(|card| rdm(card)));
+    let mut offers = Vec::with_capacity(selection.cards.len().max(1));
+    offers.extend(cards(Flavor::Direct).map(|found| direct(found, query.hints)));
+    offers.extend(cards(Flavor::Rdm).map(|found| found.rdm.clone()));
     offers.extend((selection.local && source.is_none()).then(local));
-    offers.extend(cards(Flavor::Datagram).map(|card| datagram(card)));
+    offers.extend(cards(Flavor::Datagram).map(datagram));
     for offer in &mut offers {
         offer.info.destination = destination.map(|address| address.to_bytes().to_vec());
     }
@@ -102,22 +109,22 @@ fn common() -> Info {
     }
 }
 
-fn on_card(card: &Card, flavor: Flavor) -> Info {
+/// What the card's offers have in common, under the RDM domain's name.
+pub fn base(card: &Card) -> Info {
+    let link = Nic {
+        link_address: format!("EFA-{}", card.gid()),
+        mtu: card.max_message(),
+        network_type: "Ethernet".to_owned(),
+        ..Nic::default()
+    };
     let base = Info {
         source: Some(EfaAddress { gid: card.gid(), ..Default::default() }.to_bytes().to_vec()),
-        domain_name: flavor.domain_name(card),
+        domain_name: Flavor::Rdm.domain_name(card),
         tx_size: queues::deepest_send_queue(card),
         rx_size: queues::deepest_receive_queue(card, card.limits().max_rq_sge.into()),
         ..common()
     };
-    let mut info = card_info(card.context(), card.port(), base);
-    info.nic = info.nic.map(|nic| shim::Nic {
-        link_address: format!("EFA-{}", card.gid()),
-        mtu: card.max_message(),
-        network_type: "Ethernet".to_owned(),
-        ..nic
-    });
-    info
+    card_info(card.context(), card.port(), link, base)
 }
 
 fn full_service(mut base: Info, payload: usize) -> Offer {
@@ -127,10 +134,10 @@ fn full_service(mut base: Info, payload: usize) -> Offer {
     rdm_offer(base, payload)
 }
 
-fn rdm(card: &Card) -> Offer {
+pub fn rdm(card: &Card, info: &Info) -> Offer {
     let payload = card.max_message().saturating_sub(wire::MAX_HEADER_LEN);
     let local_payload = if settings::shared_memory() { LOCAL_INJECT_SIZE } else { payload };
-    full_service(on_card(card, Flavor::Rdm), payload.min(local_payload))
+    full_service(info.clone(), payload.min(local_payload))
 }
 
 fn local() -> Offer {
@@ -152,7 +159,7 @@ fn local() -> Offer {
 }
 
 /// An endpoint with no protocol of its own.
-fn bare(card: &Card, flavor: Flavor) -> Info {
+fn bare(Found { card, info, .. }: &Found) -> Info {
     let limits = card.limits();
     Info {
         caps: MESSAGES | EVERYWHERE | Flags::SOURCE,
@@ -165,12 +172,13 @@ fn bare(card: &Card, flavor: Flavor) -> Info {
         tx_iov_limit: usize::from(limits.max_sq_sge).min(2),
         rx_iov_limit: usize::from(limits.max_rq_sge).min(shim::IOV_LIMIT),
         inject_size: limits.inline_buf_size.into(),
-        ..on_card(card, flavor)
+        ..info.clone()
     }
 }
 
-fn direct(card: &Card, hints: Option<&Info>) -> Offer {
-    let mut info = Info { fabric_name: DIRECT_FABRIC.to_owned(), rma_iov_limit: 1, ..bare(card, Flavor::Direct) };
+fn direct(found: &Found, hints: Option<&Info>) -> Offer {
+    let card = &found.card;
+    let mut info = Info { fabric_name: DIRECT_FABRIC.to_owned(), rma_iov_limit: 1, ..bare(found) };
     let posts_for_data = hints.is_none_or(|hints| hints.mode & sys::FI_RX_CQ_DATA != 0);
     if card.can(Capabilities::READ | Capabilities::WRITE) && (posts_for_data || queues::unsolicited_writes(card)) {
         info.caps |= RMA;
@@ -184,14 +192,15 @@ fn direct(card: &Card, hints: Option<&Info>) -> Offer {
     Offer { info, ..Offer::default() }
 }
 
-fn datagram(card: &Card) -> Offer {
+fn datagram(found: &Found) -> Offer {
     let info = Info {
+        domain_name: Flavor::Datagram.domain_name(&found.card),
         endpoint_type: sys::FI_EP_DGRAM,
         mode: sys::FI_MSG_PREFIX,
         prefix_size: DATAGRAM_PREFIX,
         resource_management: sys::FI_RM_DISABLED,
         tx_op_flags: Flags::INJECT | Flags::COMPLETION | Flags::TRANSMIT_COMPLETE,
-        ..bare(card, Flavor::Datagram)
+        ..bare(found)
     };
     Offer { info, ..Offer::default() }
 }

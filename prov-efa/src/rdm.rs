@@ -51,7 +51,7 @@ fn pauses() -> Pauses {
 
 /// The same-host link, for peers on any of this host's cards. The card can reach them too.
 fn listen_locally(address: &Address) -> Option<ShmLink> {
-    let gids: Vec<_> = discovery::cards().ok()?.iter().map(|card| card.gid()).collect();
+    let gids: Vec<_> = discovery::cards().ok()?.iter().map(|found| found.card.gid()).collect();
     let is_on_this_host = move |peer: &Address| EfaAddress::parse(peer).is_some_and(|peer| gids.contains(&peer.gid));
     let explain = |error: &Error| log::warn!("peers on this host will be reached through the card: {error}");
     ShmLink::listen("efa", address, is_on_this_host).inspect_err(explain).ok()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fabric_sys as sys;
 use rdma::{Context, Device, Gid, GidEntry, GidKind, LinkLayer, LocalPort, Port, PortAddress};
-use shim::{Error, Flags, Info, Result};
+use shim::{Error, Flags, Info, Nic, Result};
 
 use crate::recent::Recent;
 use crate::settings;
@@ -181,11 +181,9 @@ impl Rail {
             rx_op_flags: Flags::COMPLETION,
             ..Info::default()
         };
-        let mut info = prov_common::card_info(&self.context, &self.port, base);
-        if let Some(nic) = &mut info.nic {
-            (nic.link_address, nic.network_type) = (self.local.address.gid.to_string(), network_type.to_owned());
-        }
-        info
+        let (link_address, network_type) = (self.local.address.gid.to_string(), network_type.to_owned());
+        let link = Nic { link_address, network_type, mtu: self.port.mtu(), ..Nic::default() };
+        prov_common::card_info(&self.context, &self.port, link, base)
     }
 
     /// As libfabric's own provider names it: by the first GID, whichever is in use.

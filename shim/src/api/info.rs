@@ -21,7 +21,7 @@ pub struct Info {
     pub source: Option<Vec<u8>>,
     pub destination: Option<Vec<u8>>,
     pub handle: Option<Handle>,
-    pub nic: Option<Nic>,
+    pub nic: Option<Arc<Nic>>,
 
     pub fabric_name: String,
 

@@ -25,7 +25,7 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use cq::completion_queue;
 pub(crate) use fabric::open_fabric;
@@ -87,7 +87,8 @@ struct Object<T: Class> {
     /// The application and the core may write to it.
     fid: UnsafeCell<T::Fid>,
     state: T,
-    claim: Claim,
+    /// Lazy, since nothing is ever bound to a memory region, and those come in thousands.
+    claim: LazyLock<Claim>,
     /// Released after `state`.
     parent: Claim,
 }
@@ -104,7 +105,7 @@ impl<T: Class> Deref for Object<T> {
 impl<T: Class> Object<T> {
     /// Fills in the header of `fid`. The application owns the result until it calls `fi_close`.
     fn open(fid: T::Fid, state: T, parent: &Claim, context: *mut c_void) -> *mut T::Fid {
-        let object = Self { fid: fid.into(), state, claim: Claim::default(), parent: parent.clone() };
+        let object = Self { fid: fid.into(), state, claim: LazyLock::new(Claim::default), parent: parent.clone() };
         let object = Box::into_raw(Box::new(object));
         // SAFETY: the object starts with `T::Fid`, which starts with a `fid`.
         unsafe { object.cast::<sys::fid>().write(sys::fid { fclass: T::CLASS, context, ops: table(T::ops()) }) };
@@ -137,7 +138,7 @@ impl<T: Class> Object<T> {
     unsafe extern "C" fn close(fid: *mut sys::fid) -> c_int {
         // SAFETY: `open` made the box, and the application has finished with it.
         barrier(|| unsafe {
-            Self::of(fid).claim.check_unused()?;
+            LazyLock::get(&Self::of(fid).claim).map_or(Ok(()), Claim::check_unused)?;
             drop(Box::from_raw(fid.cast::<Self>()));
             Ok(0)
         })

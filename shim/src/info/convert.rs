@@ -152,7 +152,7 @@ pub(crate) unsafe fn read(source: *const sys::fi_info, api_version: u32) -> Resu
         };
         info.source = address(c.src_addr, c.src_addrlen)?;
         info.destination = address(c.dest_addr, c.dest_addrlen)?;
-        info.nic = c.nic.as_ref().map(|nic| nic::read(nic));
+        info.nic = c.nic.as_ref().map(|nic| nic::read(nic).into());
         info.handle = handles::find(c.handle);
     }
     Ok(info)
