@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use shim::Flags;
+
 use super::watch::TICK;
 use super::{LANES, State, on_lane};
 use crate::completion::{Reader, Reporter};
 use crate::rdm::core::Core;
 use crate::rdm::inbox::Inbox;
+use crate::rdm::matching::ANY_SOURCE;
 use crate::rdm::peers::Lane;
 use crate::rdm::pump::BUSY_PEERS_A_POLL;
 use crate::{Link, Transport};
@@ -14,7 +17,19 @@ use crate::{Link, Transport};
 /// How long a close waits for injected data and replies to leave.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// With more receives posted than this, waking for every tick costs less than looking at each.
+const MOST_RECEIVES_LOOKED_AT: usize = 64;
+
 impl Core {
+    /// Whether a posted receive may be directed at one peer, whose death only a tick would find.
+    fn may_await_a_source(&mut self) -> bool {
+        self.config.caps.contains(Flags::DIRECTED_RECV)
+            && self.with_posted(|queues| {
+                let mut all = queues.iter().flat_map(|queue| queue.iter()).enumerate();
+                all.any(|(index, posted)| posted.pattern.source != ANY_SOURCE || index == MOST_RECEIVES_LOOKED_AT)
+            })
+    }
+
     #[inline(always)]
     fn poll<L: Link>(&mut self, link: &mut L, reader: &mut Reader<'_, '_>) {
         if link.may_have_events() {
@@ -64,10 +79,7 @@ impl<T: Transport> State<T> {
         self.look_at_clock();
         let core = &mut self.core;
         let has_transfers = core.outbound.len() + core.inbound.len() != 0;
-        let is_directed =
-            |posted: &crate::rdm::matching::Posted| posted.pattern.source != crate::rdm::matching::ANY_SOURCE;
-        let waits =
-            has_transfers || core.with_posted(|queues| queues.iter().flat_map(|queue| queue.iter()).any(is_directed));
+        let waits = has_transfers || core.may_await_a_source();
         let sleeps = LANES.map(|lane| {
             on_lane!(self, lane, |link| {
                 self.core.flush(link, usize::MAX);
