@@ -188,9 +188,12 @@ impl PostedQueue {
 
     /// Removes one receive that is `chosen`.
     pub fn withdraw(&mut self, chosen: impl Fn(&Posted) -> bool) -> Option<Posted> {
-        match self.indexed.iter().find(|(_, entry)| chosen(&entry.posted)) {
-            Some((key, _)) => self.remove_indexed(key),
-            None => self.fresh.remove(self.fresh.iter().position(chosen)?),
+        // Programs cancel their receives oldest first or newest first, so the search starts at both ends.
+        let len = self.fresh.len();
+        let mut inwards = (0..len).map(|step| if step % 2 == 0 { step / 2 } else { len - 1 - step / 2 });
+        match inwards.find(|&index| chosen(&self.fresh[index])) {
+            Some(index) => self.fresh.remove(index),
+            None => self.remove_indexed(self.indexed.iter().find(|(_, entry)| chosen(&entry.posted))?.0),
         }
     }
 
