@@ -34,9 +34,12 @@ impl Bell {
     }
 
     /// Clears the bell, and names each bit that was set.
+    #[inline(always)]
     pub fn answer(&self, mut rung: impl FnMut(usize)) {
         for word in set_bits(self.summary.swap(0, AcqRel)) {
-            set_bits(self.words[word].swap(0, Acquire)).for_each(|bit| rung(word * 64 + bit));
+            for bit in set_bits(self.words[word].swap(0, Acquire)) {
+                rung(word * 64 + bit);
+            }
         }
     }
 

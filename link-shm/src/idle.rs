@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::ShmLink;
-use crate::bell::BITS;
 use crate::ring::Wait;
 
 /// Far longer than a store takes to leave a processor. See `Wait::LookAgain`.
@@ -33,6 +32,9 @@ pub struct Schedule {
     interval: u64,
     tick: (i64, i64),
     swept: (Instant, u64),
+    /// How many times the bell has named a ring, in all and at the last sweep.
+    pub calls: u64,
+    calls_when_swept: u64,
     trimmed: Instant,
     /// Until then, a packet or a release may have slipped past a request to be told of it.
     in_doubt_until: Instant,
@@ -49,6 +51,8 @@ impl Schedule {
             interval: EAGER_POLLS,
             tick: (0, 0),
             swept: (now, 0),
+            calls: 0,
+            calls_when_swept: 0,
             trimmed: now,
             in_doubt_until: now,
             is_armed: false,
@@ -61,6 +65,11 @@ impl Schedule {
     pub fn is_due(&mut self, is_idle: bool) -> bool {
         self.polls += 1;
         (is_idle || self.polls.is_multiple_of(16)) && (self.polls >= self.due || tick() != self.tick)
+    }
+
+    /// Whether a whole crowd has rung the bell since the last sweep.
+    pub fn has_heard_crowd(&self) -> bool {
+        self.calls - self.calls_when_swept >= MOST_WATCHED as u64
     }
 
     pub fn expect_news(&mut self) {
@@ -76,15 +85,6 @@ fn tick() -> (i64, i64) {
 }
 
 impl ShmLink {
-    #[cold]
-    pub(crate) fn answer_bell(&mut self) {
-        self.bell.answer(|bit| {
-            let numbers = (bit..self.neighbours.capacity()).step_by(BITS);
-            numbers.filter(|&number| self.neighbours.contains(number)).for_each(|number| self.watched.insert(number));
-        });
-        self.rise();
-    }
-
     /// Returns whether the sockets brought anything.
     #[cold]
     pub(crate) fn keep_house(&mut self) -> bool {
@@ -115,6 +115,7 @@ impl ShmLink {
     }
 
     fn sweep(&mut self, now: Instant) {
+        self.schedule.calls_when_swept = self.schedule.calls;
         if self.watched.len() <= ALWAYS_WATCHED {
             return;
         }

@@ -28,6 +28,8 @@ pub struct Neighbour {
     /// The packets that it had sent when its ring was last parked, and at the last sweep.
     pub received_when_parked: u64,
     pub received_when_swept: u64,
+    /// `Schedule::calls` when it last rang the bell.
+    pub last_call: u64,
     pub sent_when_trimmed: u64,
     pub transfers: Transfers,
 }
@@ -45,6 +47,7 @@ impl Neighbour {
             fault: None,
             received_when_parked: 0,
             received_when_swept: 0,
+            last_call: 0,
             sent_when_trimmed: 0,
             transfers: Transfers::default(),
         }
@@ -60,6 +63,11 @@ pub struct Roster {
 }
 
 impl Roster {
+    #[inline(always)]
+    pub fn has(&self, number: usize) -> bool {
+        self.places.get(number).is_some_and(|&place| place != 0)
+    }
+
     pub fn insert(&mut self, number: usize) {
         if self.places.len() <= number {
             self.places.resize(number + 1, 0);

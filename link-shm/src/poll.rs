@@ -4,10 +4,11 @@ use engine::{Events, PeerId};
 use shim::{Error, Fault};
 
 use crate::ShmLink;
+use crate::bell::BITS;
 use crate::idle::MOST_WATCHED;
 use crate::link::NO_ROUTE;
 use crate::neighbour::Neighbour;
-use crate::ring::read_note;
+use crate::ring::{Wait, read_note};
 
 /// The most items that one `poll` takes from one ring.
 const BATCH: usize = 64;
@@ -24,7 +25,7 @@ impl ShmLink {
             self.do_chores(events);
         }
         if self.bell.is_rung() {
-            self.answer_bell();
+            self.answer_bell(events);
         }
         let mut is_idle = true;
         for _ in 0..self.watched.len() {
@@ -50,6 +51,43 @@ impl ShmLink {
         if self.schedule.is_due(is_idle) && self.keep_house() && !events.is_satisfied() {
             self.poll_again(events);
         }
+    }
+
+    #[inline(never)]
+    fn answer_bell(&mut self, events: &mut impl Events) {
+        if self.schedule.has_heard_crowd() {
+            self.thin_out();
+        }
+        self.bell.clone().answer(
+            #[inline(always)]
+            |mut number| {
+                while number < self.neighbours.capacity() {
+                    self.answer_call(number, events);
+                    number += BITS;
+                }
+            },
+        );
+        self.rise();
+    }
+
+    /// Watches a ring that rang the bell, unless a whole crowd has rung since it last did.
+    /// Such a ring would only be looked at in vain, so it is read once and stays parked.
+    #[inline(always)]
+    fn answer_call(&mut self, number: usize, events: &mut impl Events) {
+        let Some(neighbour) = self.neighbours.get_mut(number).filter(|_| !self.watched.has(number)) else { return };
+        self.schedule.calls += 1;
+        let others = self.schedule.calls - std::mem::replace(&mut neighbour.last_call, self.schedule.calls);
+        if others > MOST_WATCHED as u64 && !events.is_satisfied() {
+            neighbour.received_when_parked = neighbour.rings.received();
+            // Parking first has any later packet ring the bell. Too few are taken to earn a promise to poll.
+            let is_empty = neighbour.rings.park() == Wait::Safe
+                || !self.drain(number, BUSY_RING as usize - 1, events)
+                || !self.has_item(number);
+            if is_empty {
+                return;
+            }
+        }
+        self.watched.insert(number);
     }
 
     #[cold]

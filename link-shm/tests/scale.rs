@@ -86,3 +86,35 @@ fn idle_peers_give_their_memory_back_and_can_still_be_heard() {
     })
     .join();
 }
+
+#[test]
+fn a_crowd_that_takes_turns_is_heard_in_full_and_in_order() {
+    const SPOKES: usize = 100;
+    fork(|| {
+        let mut hub = Node::new();
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut spokes: Vec<_> = (0..SPOKES).map(|_| Node::new()).collect();
+        let peers: Vec<_> = spokes.iter_mut().map(|spoke| spoke.open(&hub.address)).collect();
+        let (mut counts, mut total) = ([0u64; SPOKES], 0);
+        for turn in 0..100 * SPOKES {
+            let index = turn % SPOKES;
+            // Some bursts are longer than one visit takes.
+            for _ in 0..if random.u8(..16) == 0 { random.usize(..50) } else { 1 } {
+                spokes[index].send(peers[index], &counts[index].to_ne_bytes());
+                (counts[index], total) = (counts[index] + 1, total + 1);
+            }
+            spokes[index].poll();
+            if random.u8(..8) == 0 {
+                hub.record.is_satisfied = random.u8(..4) == 0;
+                hub.await_packets(total);
+            }
+        }
+        hub.await_packets(total);
+        let mut next = [0u64; SPOKES];
+        for (peer, bytes) in &hub.record.packets {
+            assert_eq!(*bytes, next[peer.index()].to_ne_bytes());
+            next[peer.index()] += 1;
+        }
+    })
+    .join();
+}

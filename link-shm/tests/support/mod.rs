@@ -22,6 +22,7 @@ pub struct Record {
     pub failed: Vec<(u64, Fault)>,
     /// Each with the count of packets that came before it.
     pub lost: Vec<(PeerId, usize, Fault)>,
+    pub is_satisfied: bool,
     pub is_congested: bool,
 }
 
@@ -61,7 +62,7 @@ impl Events for Record {
     }
 
     fn is_satisfied(&self) -> bool {
-        false
+        self.is_satisfied
     }
 
     fn is_congested(&self) -> bool {
