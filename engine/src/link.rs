@@ -150,6 +150,10 @@ pub trait Events {
     /// The link itself is beyond use, and touches no application memory any more. Every peer on it
     /// is lost; the link still ends each token that it holds.
     fn broken(&mut self, fault: Fault);
+    /// Refused work has lost its purpose, and must end as `done` without being sent again.
+    fn is_obsolete(&self, _peer: PeerId, _token: Token) -> bool {
+        false
+    }
     /// The caller has all the completions that it asked for, so `poll` may as well return.
     fn is_satisfied(&self) -> bool;
     /// Unexpected messages have reached their memory cap. The link may report packets that it

@@ -152,7 +152,7 @@ impl<Q: Queue> Seat<Q> {
                 let State { members, queue, .. } = state;
                 let Some((member, pair)) = members.with_pair(self.index) else { return Err(Error::BAD_STATE) };
                 let Some(slot) = member.receives.take(receive.context, Flags::MSG | Flags::RECV, receive.flags) else {
-                    return Err(if self.shape.receive_depth == 0 { not_offered() } else { self.make_room(state) });
+                    return Err(self.make_room(state));
                 };
                 let (ticket, more) = (Ticket { pair: self.index as u32, slot }, receive.flags.contains(Flags::MORE));
                 // SAFETY: the application lends the buffers until the completion, and a slot was free.
@@ -160,6 +160,7 @@ impl<Q: Queue> Seat<Q> {
                     .inspect_err(|_| _ = member.receives.release(slot))
             },
         )
+        .map_err(|error| if self.shape.receive_depth == 0 { not_offered() } else { error })
     }
 
     /// Progress is automatic here, so an application that only injects need never read its CQ.

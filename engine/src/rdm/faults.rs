@@ -115,7 +115,7 @@ impl Core {
                 self.fail_inbound(answer, self.fault(id, fault));
                 message_id.into_iter().for_each(|message_id| self.abort_whole(id, message_id, error));
             }
-            Work::Reply | Work::Withdrawal(_) | Work::Unwatched => self.lose(id, fault),
+            Work::Reply | Work::Filler(_) | Work::Withdrawal(_) | Work::Unwatched => self.lose(id, fault),
             Work::Courtesy => {
                 log::debug!("a handshake or probe failed: {}", self.fault(id, fault).text);
                 // Its next packet draws another handshake, and a second does no harm.

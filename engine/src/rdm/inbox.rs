@@ -137,6 +137,10 @@ impl<L: Link> Events for Inbox<'_, '_, '_, L> {
         self.core.on_link_broken(Lane::of::<L>(), fault);
     }
 
+    fn is_obsolete(&self, peer: PeerId, token: Token) -> bool {
+        matches!(token.into(), Work::Filler(restarts) if restarts != self.core.peers[peer].restarts)
+    }
+
     #[inline(always)]
     fn is_satisfied(&self) -> bool {
         self.reader.is_satisfied()

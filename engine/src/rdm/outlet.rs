@@ -53,6 +53,8 @@ pub enum Work {
     Withdrawal(u32),
     /// A reply that the peer is waiting for.
     Reply,
+    /// See [`super::peers::Reply::Filler`]. It holds the peer's `restarts`.
+    Filler(u32),
     /// A handshake or a probe, which may well find the peer gone.
     Courtesy,
     /// An operation or a reply whose end nobody would see. See [`Link::SPARES_COMPLETIONS`].
@@ -66,7 +68,8 @@ const INBOUND: u32 = 2;
 const REPLY: u32 = 3;
 const WITHDRAWAL: u32 = 4;
 const QUESTION: u32 = 5;
-const COURTESY: u32 = 6;
+const FILLER: u32 = 6;
+const COURTESY: u32 = 7;
 
 impl From<Work> for Token {
     #[inline(always)]
@@ -83,6 +86,7 @@ impl From<Work> for Token {
             Work::Unwatched => Self { word: 0, kind: UNWATCHED, id: 0 },
             Work::Withdrawal(id) => Self { word: 0, kind: WITHDRAWAL, id },
             Work::Reply => Self { word: 0, kind: REPLY, id: 0 },
+            Work::Filler(id) => Self { word: 0, kind: FILLER, id },
             Work::Courtesy => Self { word: 0, kind: COURTESY, id: 0 },
         }
     }
@@ -104,6 +108,7 @@ impl From<Token> for Work {
             QUESTION => Self::Question { answer: id, message_id: word.try_into().ok() },
             WITHDRAWAL => Self::Withdrawal(id),
             REPLY => Self::Reply,
+            FILLER => Self::Filler(id),
             UNWATCHED => Self::Unwatched,
             _ => Self::Courtesy,
         }
@@ -114,7 +119,7 @@ impl Token {
     /// A link must retry this for as long as the peer lives, even under `FI_RM_DISABLED`, because no
     /// application could post it again.
     pub fn is_reply(self) -> bool {
-        matches!(self.into(), Work::Inbound(_) | Work::Withdrawal(_) | Work::Reply | Work::Courtesy)
+        matches!(self.into(), Work::Inbound(_) | Work::Withdrawal(_) | Work::Reply | Work::Filler(_) | Work::Courtesy)
     }
 }
 

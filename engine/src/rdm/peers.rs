@@ -102,6 +102,8 @@ pub struct Peer {
     pub begun: u32,
     /// Transfers and unexpected messages that name it.
     pub references: u32,
+    /// How often our message ids have started over.
+    pub restarts: u32,
     /// The application's operations whose first packets are still to go, in posting order.
     pub requests: VecDeque<u32>,
     pub replies: VecDeque<Reply>,

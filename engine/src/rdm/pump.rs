@@ -113,6 +113,7 @@ impl Core {
                 outlet!(self, link, id, true).packet(&header, Bytes::Own(values), 0, values.len(), work)
             }
             Reply::Filler { message_id } => {
+                let work = Work::Filler(self.peers[id].restarts);
                 outlet!(self, link, id, true).packet(&filler(message_id), Bytes::NONE, 0, 0, work)
             }
             Reply::Outbound(outbound) => self.advance_outbound(link, outbound).map(drop),
@@ -209,7 +210,8 @@ impl Core {
                 inbound.tokens -= 1;
                 self.advance_inbound(id);
             }
-            Work::Whole { .. } | Work::Question { .. } | Work::Reply | Work::Courtesy | Work::Unwatched => {}
+            Work::Whole { .. } | Work::Question { .. } => {}
+            Work::Reply | Work::Filler(_) | Work::Courtesy | Work::Unwatched => {}
         }
     }
 }

@@ -101,16 +101,21 @@ impl SrdLink {
         if !self.dying.is_empty() && !self.queues.has_completion() {
             self.dying.drain(..).for_each(|(peer, fault)| events.lost(peer, fault));
         }
-        self.resend();
+        self.resend(events);
         self.needs_attention = !self.dying.is_empty() || !self.backoff.is_idle();
         self.refill(events);
     }
 
-    fn resend(&mut self) {
+    fn resend(&mut self, events: &mut impl Events) {
         self.backoff.wake(Instant::now());
         while self.send_pool.has_free(Class::Resend)
             && let Some((peer, work)) = self.backoff.next()
         {
+            if events.is_obsolete(peer, work.token) {
+                self.settle(peer);
+                events.done(peer, work.token);
+                continue;
+            }
             let post = Post { peer, token: work.token, more: true };
             let fill = |buffer: &mut [u8]| {
                 buffer.copy_from_slice(&work.staged);

@@ -47,8 +47,9 @@ impl Status {
                 "the peer's endpoint does not exist; check whether its process exited or closed it"
             }
             Self::RECEIVER_NOT_READY => {
-                "Receiver not ready: the peer had no receive buffer posted; check that \
-                 it posts receives and reads its completion queue"
+                // Releases of fabtests look for one phrase or the other.
+                "Receiver not ready (Destination resource not ready): the peer had no receive buffer posted; \
+                 check that it posts receives and reads its completion queue"
             }
             Self::RECEIVE_TOO_SHORT => "the peer's receive buffer is too short; check the sizes on both sides",
             Self::BAD_RESPONSE => "the peer's card gave an unexpected answer; check the peer's dmesg",

@@ -4,7 +4,7 @@ use wire::{Control, Features, Handshake};
 
 use crate::PeerId;
 use crate::rdm::core::Core;
-use crate::rdm::peers::{Agreed, Lane};
+use crate::rdm::peers::{Agreed, Lane, Peer, Reply};
 
 /// The first generation's reads do not work with any other's.
 const FIRST_EFA: u32 = 0xefa0;
@@ -60,7 +60,7 @@ impl Core {
         peer.agreed.set(Agreed::NATIVE_WRITE, writes);
         peer.agreed.set(Agreed::NATIVE_WRITE_WITH_DATA, writes && same_writes);
         if std::mem::take(&mut peer.doubts_next_id) && !peer.is_ours() {
-            peer.next_id = 0;
+            peer.restart_sending();
         }
         if std::mem::take(&mut peer.doubts_expected_id) && !peer.is_ours() {
             peer.expected_id = 0;
@@ -78,8 +78,18 @@ impl Core {
             peer.doubts_next_id |= peer.next_id != first;
             peer.doubts_expected_id |= peer.expected_id != first;
         } else if peer.features.is_some() && !peer.is_ours() {
-            (peer.next_id, peer.expected_id, peer.greeted, peer.agreed) = Default::default();
+            peer.restart_sending();
+            (peer.expected_id, peer.greeted, peer.agreed) = Default::default();
             self.refresh(id);
         }
+    }
+}
+
+impl Peer {
+    /// A filler for one of the old ids would take the turn of a new message.
+    fn restart_sending(&mut self) {
+        (self.next_id, self.restarts) = (0, self.restarts.wrapping_add(1));
+        self.aborts.retain(|abort| !abort.is_unseen);
+        self.replies.retain(|reply| !matches!(reply, Reply::Filler { .. }));
     }
 }

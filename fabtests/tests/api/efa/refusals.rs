@@ -8,6 +8,8 @@ scenarios! { [efa_few_buffers]:
     without_resource_management_a_refusal_is_an_error,
     refused_aborts_do_not_hold_up_queued_sends,
     stock_goes_on_after_a_refused_message,
+    stock_starts_over_after_a_refused_first_message,
+    stock_starts_over_after_a_later_refusal,
 }
 scenarios!([efa, efa_relayed]: a_failed_queue_pair_ends_every_operation_once);
 
@@ -118,6 +120,69 @@ fn stock_goes_on_after_a_refused_message() {
     assert_eq!(errors, [FI_ENORX; 3]);
     other.line.barrier();
     wait_until(|| send(outbox(5, 64), 2).is_none());
+    other.line.barrier();
+    other.finish();
+}
+
+fn stock_starts_over_after_a_refused_first_message() {
+    start_over_with_stock(false);
+}
+
+fn stock_starts_over_after_a_later_refusal() {
+    start_over_with_stock(true);
+}
+
+/// What stands in for a refused message must not take the turn of one from after the address's removal.
+fn start_over_with_stock(after_handshake: bool) {
+    const COUNT: u64 = 40;
+    let mut other = partner(|line| {
+        let (peer, into) = (peer(), inbox(8));
+        // Stock posts its buffers at its first poll.
+        peer.paused.set(true);
+        let source = line.meet(&peer);
+        if line.hear() == b"greet" {
+            peer.paused.set(false);
+            peer.trecv(into, 0, 1);
+            peer.received();
+            linger();
+            peer.paused.set(true);
+        }
+        line.barrier();
+        line.barrier();
+        peer.paused.set(false);
+        linger();
+        peer.av.remove(source).unwrap();
+        line.meet(&peer);
+        for index in 0..COUNT {
+            peer.trecv(into, 2, 1);
+            peer.received();
+            assert_eq!(into.word(0), index);
+        }
+        line.barrier();
+    })
+    .start_stock_on_other_host();
+    let unmanaged = hints(0).with(|hints| hints.domain_mut().resource_mgmt = FI_RM_DISABLED);
+    let peer = peer_with(&unmanaged, Setup::default(), |_| ());
+    let is_taken = |to, value, tag| {
+        let out = word(value);
+        post(|| peer.ep.tsend(out, to, tag, 1));
+        peer.send_outcome().is_ok()
+    };
+    let to = other.line.meet(&peer);
+    other.line.say(if after_handshake { b"greet" } else { b"stall" });
+    wait_until(|| !after_handshake || is_taken(to, 0, 0));
+    other.line.barrier();
+    assert!((0..COUNT).any(|_| !is_taken(to, 0, 1)));
+    linger();
+    peer.paused.set(true);
+    peer.av.remove(to).unwrap();
+    other.line.barrier();
+    let to = other.line.meet(&peer);
+    peer.paused.set(false);
+    // Outlasts the pause before refused work is sent again.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    linger();
+    (0..COUNT).for_each(|index| wait_until(|| is_taken(to, index, 2)));
     other.line.barrier();
     other.finish();
 }
