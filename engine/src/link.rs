@@ -92,6 +92,12 @@ pub struct Post {
     pub more: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub enum Direction {
+    Read,
+    Write { data: Option<u32> },
+}
+
 /// A link's sizes and abilities, which never change.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
@@ -114,6 +120,8 @@ pub struct Limits {
     pub attach: usize,
     /// The largest RDMA read or write.
     pub rdma: usize,
+    /// The most local segments that [`Link::transfer_list`] takes, or 0 if it takes none.
+    pub list: usize,
     /// `read` works on what a peer lends.
     pub reads: bool,
     /// `write` works.
@@ -203,6 +211,10 @@ pub trait Link: Send + 'static {
         remote: RemoteSpan,
         data: Option<u32>,
     ) -> Result<(), NotTaken>;
+    /// As `read` or `write`, with a run of local segments, none of them empty.
+    fn transfer_list(&mut self, _: Post, _: Direction, _: &[Segment], _: RemoteSpan) -> Result<(), NotTaken> {
+        unreachable!("this link's limits allow no list")
+    }
 
     /// Starts whatever was posted with `more`.
     fn flush(&mut self);

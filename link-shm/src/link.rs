@@ -184,6 +184,7 @@ impl Link for ShmLink {
             long_read_write: MEDIUM + 1,
             attach: WATCHED_BODY / 2,
             rdma: 1 << 40,
+            list: 0,
             reads: true,
             writes: false,
             unsolicited_writes: false,

@@ -34,6 +34,7 @@ fn limits(options: &Options) -> Limits {
         long_read_write: settings::MIN_READ_WRITE.get().unwrap_or(64 << 10),
         attach: srd::SMALL_BYTES - HEADER_ROOM,
         rdma: settings::READ_SEGMENT.get().map_or(rdma, |segment| segment.max(packet).min(rdma)),
+        list: 0,
         reads: options.device_rdma,
         writes: options.native_writes(),
         unsolicited_writes: options.queues.unsolicited_writes,

@@ -5,7 +5,8 @@
 //! with no requests queued. A `QUICK` one is inlined in the application's call, and so leaves out
 //! what is rare. It also needs the peer to have our address, and a message to fit a packet.
 
-use shim::{Atomic, AtomicKind, Buffer, Completion, Context, Flags, Message, RemoteSpan, Rma};
+use arrayvec::ArrayVec;
+use shim::{Atomic, AtomicKind, Buffer, Completion, Context, Flags, IOV_LIMIT, Message, RemoteSpan, Rma};
 use wire::{Header, MessageProtocol, Span, WriteProtocol};
 
 use super::core::Core;
@@ -16,7 +17,7 @@ use super::protocol::atomic::reply_to;
 use super::protocol::rma::read_request;
 use super::statistics::Protocol;
 use crate::memory::Region;
-use crate::{Link, NotTaken, PeerId, Segment};
+use crate::{Direction, Link, NotTaken, PeerId, Segment};
 
 pub type Attempt = Option<Result<(), NotTaken>>;
 
@@ -94,10 +95,17 @@ impl Core {
             // A card seldom emulates.
             return if QUICK && L::CARD { None } else { self.emulate_write::<L, QUICK>(link, id, rma, len) };
         }
+        let (bytes, data) = (Bytes::of(buffers, flags), cq_data(flags, data).map(|data| data as u32));
+        if buffers.len() > 1
+            && !flags.contains(Flags::INJECT)
+            && len >= self.lanes[Lane::of::<L>() as usize].limits.attach
+            && let Some(sent) = self.transfer_list(link, id, rma, Direction::Write { data }, len)
+        {
+            return Some(sent);
+        }
         let limits = &self.lanes[Lane::of::<L>() as usize].limits;
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
         let whole = Whole { request: Request::Write, context, flags, message_id: None, receipt: None };
-        let (bytes, data) = (Bytes::of(buffers, flags), cq_data(flags, data).map(|data| data as u32));
         let sent = match bytes.registered(0, len) {
             Some(local) if len <= limits.rdma => outlet.rdma(
                 whole.work(),
@@ -145,12 +153,13 @@ impl Core {
 
     #[inline(always)]
     pub fn read_whole<L: Link>(&mut self, link: &mut L, id: PeerId, rma: &Rma<'_>, len: usize) -> Attempt {
-        let &Rma { buffers: &[buffer], remote: &[remote], flags, context, .. } = rma else { return None };
+        let &Rma { buffers, remote: &[remote], flags, context, .. } = rma else { return None };
         let fits = len <= self.lanes[Lane::of::<L>() as usize].limits.rdma;
         let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
         if !L::CARD || !fits || !outlet.peer.agreed.contains(Agreed::NATIVE_READ) || flags.contains(Flags::FENCE) {
             return None;
         }
+        let &[buffer] = buffers else { return self.transfer_list(link, id, rma, Direction::Read, len) };
         let key = buffer.registration().filter(|region| region.access.intersects(Region::FILLABLE))?.local_key;
         let whole = Whole { request: Request::Read, context, flags, message_id: None, receipt: None };
         let sent = outlet.rdma(
@@ -159,6 +168,36 @@ impl Core {
             |link, post| link.read(post, Segment { buffer, key }, remote),
         );
         if sent.is_err() { Some(sent) } else { self.note_sent::<L>(id, Protocol::NativeRead, len, whole) }
+    }
+
+    /// A native read or write of several registered buffers, where one request to the card can name them all.
+    #[inline(always)]
+    fn transfer_list<L: Link>(
+        &mut self,
+        link: &mut L,
+        id: PeerId,
+        rma: &Rma<'_>,
+        direction: Direction,
+        len: usize,
+    ) -> Attempt {
+        let &Rma { buffers, remote: &[remote], flags, context, .. } = rma else { return None };
+        let limits = &self.lanes[Lane::of::<L>() as usize].limits;
+        if buffers.len() > limits.list || len == 0 || len > limits.rdma {
+            return None;
+        }
+        let (request, protocol, rights) = match direction {
+            Direction::Read => (Request::Read, Protocol::NativeRead, Region::FILLABLE),
+            Direction::Write { .. } => (Request::Write, Protocol::NativeWrite, Flags::all()),
+        };
+        let mut list = ArrayVec::<_, IOV_LIMIT>::new();
+        for &buffer in buffers.iter().filter(|buffer| !buffer.is_empty()) {
+            let key = buffer.registration().filter(|region| region.access.intersects(rights))?.local_key;
+            list.push(Segment { buffer, key });
+        }
+        let whole = Whole { request, context, flags, message_id: None, receipt: None };
+        let mut outlet: Outlet<'_, L> = outlet!(self, link, id, flags.contains(Flags::MORE));
+        let sent = outlet.rdma(whole.work(), |link, post| link.transfer_list(post, direction, &list, remote));
+        if sent.is_err() { Some(sent) } else { self.note_sent::<L>(id, protocol, len, whole) }
     }
 
     /// Asks the peer to send what a read wants, where the card cannot get it.

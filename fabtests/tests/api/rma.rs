@@ -5,6 +5,7 @@ use crate::harness::*;
 scenarios! {
     every_call_at_every_size,
     several_remote_ranges,
+    empty_pieces_are_passed_over,
     zero_bytes_touch_nothing,
     inject_frees_the_buffer_at_once,
     an_endpoint_reads_from_itself,
@@ -70,6 +71,23 @@ fn several_remote_ranges() {
         assert_pattern(back, size);
     }
     b.assert_quiet();
+}
+
+/// Some cards take a piece of no bytes for one of 2 GiB.
+fn empty_pieces_are_passed_over() {
+    const LEN: usize = 5000;
+    let (a, b) = pair();
+    a.deliver(OTHER, &b, 8);
+    linger();
+    let region = b.register(inbox(LEN));
+    let remote = [region.remote().range(LEN)];
+    let [out, back] = [outbox(1, LEN), inbox(LEN)].map(|buf| a.register(buf).buf);
+    let parts = |buf: Buf| Iov::new(&[buf.slice(0, 0), buf.slice(0, 7), buf.slice(7, 0), buf.slice(7, LEN - 7)]);
+    post(|| a.ep.writemsg(&Msg { remote: &remote, data: DATA, ..Msg::new(&parts(out), OTHER, 1) }, FI_REMOTE_CQ_DATA));
+    assert_eq!((b.received().data, a.sent().context), (DATA, 1));
+    post(|| a.ep.readmsg(&Msg { remote: &remote, ..Msg::new(&parts(back), OTHER, 2) }, 0));
+    assert_eq!(a.sent().context, 2);
+    assert_pattern(back, 1);
 }
 
 fn zero_bytes_touch_nothing() {

@@ -17,7 +17,8 @@ pub struct Stream {
     out: [Buf; SIZES.len()],
     into: [Buf; SIZES.len()],
     source: Buf,
-    fetched: Buf,
+    /// One is read whole and unregistered, the other in registered parts.
+    fetched: [Buf; 2],
     one: Buf,
     old_sums: Vec<Buf>,
     /// Plain, announced, injected and fenced writes go here, and a read comes from here.
@@ -32,7 +33,7 @@ impl Stream {
             out: SIZES.map(Buf::new),
             into: SIZES.map(inbox),
             source: from.register(Buf::new(PIECE)).buf,
-            fetched: inbox(PIECE),
+            fetched: [inbox(PIECE), from.register(inbox(PIECE)).buf],
             one: word(1),
             old_sums: inbox(16).split(2),
             pieces: [(); 5].map(|()| to.register(Buf::new(PIECE))),
@@ -67,7 +68,7 @@ impl Stream {
         post(|| ep.tinject(self.out[0], OTHER, 1));
         post(|| ep.write(self.source, OTHER, plain.remote(), 1));
         send_with(1, 2, FI_MORE);
-        post(|| ep.read(self.fetched, OTHER, readable.remote(), 3));
+        post(|| ep.read(self.fetched[0], OTHER, readable.remote(), 3));
         post(|| ep.fetch_atomic(SUM, self.one, self.old_sums[0], OTHER, self.sum.remote(), 4));
         post(|| ep.writedata(self.source, WRITE_DATA, OTHER, announced.remote(), 5));
         send_with(2, 6, 0);
@@ -76,7 +77,10 @@ impl Stream {
         send_with(3, 8, 0);
         send_with(4, 9, FI_DELIVERY_COMPLETE);
         post(|| ep.fetch_atomic(SUM, self.one, self.old_sums[1], OTHER, self.sum.remote(), 10));
-        post(|| ep.write(self.source, OTHER, fenced.remote(), 11));
+        let (parts, remote) = (Iov::new(&self.fetched[1].split(4)), [readable.remote().range(PIECE)]);
+        post(|| ep.readmsg(&Msg { remote: &remote, ..Msg::new(&parts, OTHER, 13) }, 0));
+        let (parts, remote) = (Iov::new(&self.source.split(3)), [fenced.remote().range(PIECE)]);
+        post(|| ep.writemsg(&Msg { remote: &remote, ..Msg::new(&parts, OTHER, 11) }, 0));
         send_with(5, 12, FI_FENCE);
     }
 
@@ -103,12 +107,12 @@ impl Stream {
         }
         seen.sort();
         assert!(seen.into_iter().eq(99..100 + SIZES.len()));
-        assert!(self.from.sent_contexts(12).into_iter().eq(1..=12));
+        assert!(self.from.sent_contexts(13).into_iter().eq(1..=13));
 
         assert_untouched(announced);
         assert_pattern(plain, self.seed(10));
         assert_bytes(injected.slice(0, 64), &pattern(self.seed(10), 64));
-        assert_pattern(self.fetched, self.seed(11));
+        self.fetched.into_iter().for_each(|fetched| assert_pattern(fetched, self.seed(11)));
         let before = 3 * self.rounds.replace(self.rounds.get() + 1) as u64;
         let sums = [self.old_sums[0], self.old_sums[1], self.sum.buf].map(|sum| sum.word(0));
         assert_eq!(sums, [before, before + 2, before + 3]);

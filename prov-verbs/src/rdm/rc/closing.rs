@@ -21,7 +21,9 @@ impl State {
                 self.refill(lane);
             }
         }
-        let copies = |connection: &Connection| connection.image.iter().filter(|entry| entry.copy.is_some()).count();
+        let copies = |connection: &Connection| {
+            connection.image.iter().filter(|entry| entry.copy.is_some() && entry.listed == 0).count()
+        };
         let owed: Vec<_> =
             self.connections.iter().map(|(index, connection)| (index as u32, copies(connection))).collect();
         owed.iter().filter(|(_, count)| *count != 0).for_each(|&(index, _)| self.mark(index));

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use arrayvec::ArrayVec;
 use engine::PeerId;
 use rdma::{QueuePair, SendFlags, Work, sys};
+use shim::IOV_LIMIT;
 
 use super::image::{Entry, Image};
 use super::session::Session;
@@ -56,8 +57,8 @@ pub struct Attempt {
     pub status: i32,
 }
 
-pub type Pieces = [MaybeUninit<sys::ibv_sge>; 2];
-pub const NO_PIECES: Pieces = [MaybeUninit::uninit(); 2];
+pub type Pieces = [MaybeUninit<sys::ibv_sge>; IOV_LIMIT];
+pub const NO_PIECES: Pieces = [MaybeUninit::uninit(); IOV_LIMIT];
 
 /// The id of a work request.
 #[inline(always)]
@@ -75,7 +76,12 @@ pub fn request(entry: &Entry, id: u64, lane: usize, inline: u32, pieces: &mut Pi
         flags.set(SendFlags::INLINE, entry.local_len == 0 && entry.copy_len <= inline);
         count = 1;
     }
-    if entry.local_len != 0 {
+    if entry.listed != 0 {
+        for (piece, part) in pieces.iter_mut().zip(entry.list()) {
+            piece.write(sys::ibv_sge { addr: part.address, length: part.len, lkey: lane_key(part.keys, lane) });
+            count += 1;
+        }
+    } else if entry.local_len != 0 {
         let lkey = lane_key(entry.local.keys, lane);
         pieces[count].write(sys::ibv_sge { addr: entry.local.address, length: entry.local_len, lkey });
         count += 1;

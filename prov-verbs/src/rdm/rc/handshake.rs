@@ -156,7 +156,7 @@ impl State {
         let attempt = self.attempt(index);
         attempt.due = Instant::now() + attempt.pause;
         // The one more is for the drain marker.
-        match self.lanes[lane].queue_pair(index, self.config.depth + 1) {
+        match self.lanes[lane].queue_pair(index, self.config.depth + 1, self.config.list.max(2) as u32) {
             Ok(queue_pair) => {
                 let connection = &mut self.connections[index as usize];
                 (connection.queue_pair, connection.inline) = (Some(queue_pair), self.lanes[lane].inline);

@@ -5,6 +5,7 @@
 
 use engine::Token;
 use rdma::{Operation, Remote};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::pool::Slot;
 use crate::rdm::cards::lane_key;
@@ -27,6 +28,15 @@ pub struct Place {
     pub keys: u64,
 }
 
+/// One of several parts of the application's memory.
+#[derive(Clone, Copy, FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C, packed)]
+pub struct Listed {
+    pub address: u64,
+    pub keys: u64,
+    pub len: u32,
+}
+
 #[derive(Debug, Default)]
 pub struct Entry {
     pub kind: Kind,
@@ -37,6 +47,8 @@ pub struct Entry {
     /// The application's bytes.
     pub local: Place,
     pub local_len: u32,
+    /// If not 0, `copy` holds no bytes but so many [`Listed`] parts, which stand for `local`.
+    pub listed: u8,
     pub remote: Place,
     pub data: u32,
     /// Its success is learnt from a later completion.
@@ -49,6 +61,12 @@ impl Entry {
     #[inline(always)]
     pub fn new(kind: Kind, token: Token) -> Self {
         Self { kind, token, ..Self::default() }
+    }
+
+    #[inline(always)]
+    pub fn list(&self) -> &[Listed] {
+        let bytes = self.copy.as_ref().map(|slot| slot.bytes(usize::from(self.listed) * size_of::<Listed>()));
+        bytes.and_then(|bytes| <[Listed]>::ref_from_bytes(bytes).ok()).unwrap_or_default()
     }
 
     /// Whether the peer sees it arrive, and counts it.

@@ -87,12 +87,12 @@ impl Lane {
         self.recent = NO_ROW;
     }
 
-    /// A queue pair with room for `depth` requests. Drivers don't say how much they can inline.
-    pub fn queue_pair(&mut self, connection: u32, depth: usize) -> Result<QueuePair> {
+    /// A queue pair with room for `depth` requests of so many pieces. Drivers don't say how much they can inline.
+    pub fn queue_pair(&mut self, connection: u32, depth: usize, max_send_sge: u32) -> Result<QueuePair> {
         let (pd, queue, kind) = (&self.pd, &self.completions, sys::ibv_qp_type::IBV_QPT_RC);
         let (inline, queue_pair) = rdma::first_granted(self.inline, |max_inline_data| {
             let cap =
-                sys::ibv_qp_cap { max_send_wr: depth as u32, max_send_sge: 2, max_inline_data, ..Default::default() };
+                sys::ibv_qp_cap { max_send_wr: depth as u32, max_send_sge, max_inline_data, ..Default::default() };
             self.receives.queue_pair(QueuePairSpec { pd, send_cq: queue, recv_cq: queue, kind, cap, send_ops: 0 })
         })?;
         self.inline = inline;

@@ -25,18 +25,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use engine::{Address, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment};
+use engine::{Address, Direction, Events, Fill, Limits, Link, NotTaken, PeerId, Pin, Post, Purpose, Segment};
 use prov_common::logged;
 use rdma::PathOptions;
 use rustix::event::{EventfdFlags, epoll, eventfd};
-use shim::{Buffer, Error, RemoteSpan, Result};
+use shim::{Buffer, Error, IOV_LIMIT, RemoteSpan, Result};
+use zerocopy::IntoBytes;
 
 use super::address::EndpointAddress;
 use super::cards::Cards;
 use super::service::Answerer;
 use crate::settings;
 use connection::SIGNAL_EVERY;
-use image::{Entry, Kind, Place};
+use image::{Entry, Kind, Listed, Place};
 use lane::Lane;
 use pool::{SMALL_LEN, Supplies};
 use state::State;
@@ -57,6 +58,8 @@ const LINGER_PAUSE: Duration = Duration::from_micros(200);
 pub struct Config {
     /// The entries that one connection may hold.
     depth: usize,
+    /// The most pieces in a read or a write.
+    list: usize,
     /// With no more room than this, every entry is signalled.
     quiet_above: usize,
     timeout: Duration,
@@ -83,6 +86,7 @@ pub struct RcLink {
     state: biased::Owner<State>,
     address: EndpointAddress,
     cards: Arc<Cards>,
+    list: usize,
     /// The bell and each lane's channel.
     epoll: OwnedFd,
     steward: Arc<Steward>,
@@ -95,6 +99,11 @@ fn bell() -> Result<OwnedFd> {
 
 fn watch(epoll: &OwnedFd, source: impl AsFd) -> Result<()> {
     Ok(epoll::add(epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
+}
+
+/// Drivers with no lower limit for reads may report none.
+fn most_pieces(device: &rdma::sys::ibv_device_attr) -> usize {
+    device.max_sge.min(if device.max_sge_rd == 0 { i32::MAX } else { device.max_sge_rd }) as usize
 }
 
 impl RcLink {
@@ -110,6 +119,7 @@ impl RcLink {
         let can_be_quiet = room == ENTRIES && depth > SIGNAL_EVERY as usize;
         let config = Config {
             depth,
+            list: cards.iter().map(|card| most_pieces(card.rail.context.attr())).fold(IOV_LIMIT, usize::min),
             quiet_above: if can_be_quiet { room / 2 } else { room },
             timeout: settings::recovery_timeout(),
             rnr_timer: settings::rnr_timer(),
@@ -147,7 +157,15 @@ impl RcLink {
         state.lanes.iter().try_for_each(|lane| watch(&epoll, &lane.channel))?;
         let (state, visitor) = biased::share(state);
         steward.enrol(address, visitor, summons, choices.answerer)?;
-        Ok(Self { state, tally, address, cards: Arc::clone(cards), epoll, steward: Arc::clone(steward) })
+        Ok(Self {
+            state,
+            tally,
+            address,
+            cards: Arc::clone(cards),
+            list: config.list,
+            epoll,
+            steward: Arc::clone(steward),
+        })
     }
 
     pub fn address(&self) -> EndpointAddress {
@@ -211,6 +229,7 @@ impl Link for RcLink {
             long_read_write: MEDIUM_LEN + 1,
             attach: 1024,
             rdma: largest.fold(1 << 30, usize::min),
+            list: self.list,
             reads: true,
             writes: true,
             unsolicited_writes: false,
@@ -267,6 +286,29 @@ impl Link for RcLink {
         data: Option<u32>,
     ) -> Result<(), NotTaken> {
         self.state.enter().submit(post, rdma_entry(Kind::Write, post, remote, data), Some((remote.len as usize, fill)))
+    }
+
+    #[inline(never)]
+    fn transfer_list(
+        &mut self,
+        post: Post,
+        direction: Direction,
+        local: &[Segment],
+        remote: RemoteSpan,
+    ) -> Result<(), NotTaken> {
+        let entry = match direction {
+            Direction::Read => rdma_entry(Kind::Read, post, remote, None),
+            Direction::Write { data } => rdma_entry(Kind::Write, post, remote, data),
+        };
+        let fill = |slot: &mut [u8]| {
+            for (bytes, &Segment { buffer, key }) in slot.chunks_exact_mut(size_of::<Listed>()).zip(local) {
+                let part = Listed { address: buffer.address(), keys: key, len: buffer.len() as u32 };
+                bytes.copy_from_slice(part.as_bytes());
+            }
+            Ok(())
+        };
+        let entry = Entry { listed: local.len() as u8, local_len: remote.len as u32, ..entry };
+        self.state.enter().submit(post, entry, Some((local.len() * size_of::<Listed>(), fill)))
     }
 
     #[inline(always)]

@@ -81,7 +81,8 @@ impl State {
             return Err(Busy);
         }
         if let Some((len, fill)) = copy {
-            (entry.copy, entry.copy_len) = (Some(self.supplies.copy(&self.cards, len, fill)?), len as u32);
+            entry.copy = Some(self.supplies.copy(&self.cards, len, fill)?);
+            entry.copy_len = if entry.listed == 0 { len as u32 } else { 0 };
             // Entries that wait for a later signal hold small slots only, and never more than half the room.
             entry.quiet = post.token == Token::default() && len <= SMALL_LEN && room > self.config.quiet_above;
         }
