@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use fabric_sys as sys;
 use rdma::{Context, Device, Gid, GidEntry, GidKind, LinkLayer, LocalPort, Port, PortAddress};
@@ -20,6 +20,8 @@ pub struct Rail {
     pub context: Arc<Context>,
     pub port: Port,
     pub local: LocalPort,
+    /// Describing it reads sysfs, and each layered provider asks again.
+    info: Arc<OnceLock<Info>>,
 }
 
 /// Every active port that the settings admit. If there is none, the log says why.
@@ -121,7 +123,7 @@ impl Rail {
             requires_grh: port.requires_grh(),
         };
         let local = LocalPort { address, number, gid_index: entry.index as u8, pkey_index };
-        Ok(Self { context: Arc::clone(context), port, local })
+        Ok(Self { context: Arc::clone(context), port, local, info: Arc::default() })
     }
 
     /// The device's name, and for any port but the first its number: `mlx5_0`, `mlx4_0:2`.
@@ -158,12 +160,17 @@ impl Rail {
         let mut rail = self.clone();
         if settings::GID_INDEX.get().is_none() {
             (rail.local.address.gid, rail.local.gid_index) = (gid, entry.index as u8);
+            rail.info = Arc::default();
         }
         Some(rail)
     }
 
     /// What each kind of endpoint on this port has in common.
     pub fn info(&self) -> Info {
+        self.info.get_or_init(|| self.describe()).clone()
+    }
+
+    fn describe(&self) -> Info {
         let (fabric_name, network_type) = match self.port.link_layer() {
             _ if self.is_iwarp() => ("Ethernet-iWARP".to_owned(), "Ethernet"),
             LinkLayer::Ethernet => (self.subnet_name(), "Ethernet"),

@@ -58,7 +58,7 @@ impl Card {
 
     /// A queue pair of one entry that is connected to itself, and where its work ends.
     pub fn connect_to_itself(&self, options: &PathOptions) -> Result<(QueuePair, Arc<CompletionQueue>)> {
-        let (Rail { context, port, local }, pd) = (&self.rail, self.registrar.pd());
+        let (Rail { context, port, local, .. }, pd) = (&self.rail, self.registrar.pd());
         let completions = CompletionQueue::new(context, 2, None).map_err(logged)?;
         let cap =
             sys::ibv_qp_cap { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
