@@ -29,7 +29,7 @@ impl SharedSlots {
         self.depth.into()
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn release(&self, slot: u16) -> Option<Record> {
         self.slots.lock().release(slot)
     }

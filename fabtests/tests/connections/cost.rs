@@ -19,7 +19,7 @@ pub fn compare() {
     for size in [64, 4096] {
         let [ours, stock] = [true, false].map(|ours| count(size, ours));
         println!("{size} B: ours {ours}, stock {stock} instructions a message, without the driver's");
-        assert!(if size == 64 { 2 * ours <= stock } else { ours < stock });
+        assert!(2 * ours <= stock);
     }
 }
 
