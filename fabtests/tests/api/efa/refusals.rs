@@ -148,8 +148,10 @@ fn start_over_with_stock(after_handshake: bool) {
             peer.paused.set(true);
         }
         line.barrier();
-        line.barrier();
+        let taken = line.hear()[0];
         peer.paused.set(false);
+        // Stock 1.17 corrupts its queue if an address is removed with its messages unread.
+        (0..taken).for_each(|_| _ = (peer.trecv(into, 1, 1), peer.received()));
         linger();
         peer.av.remove(source).unwrap();
         line.meet(&peer);
@@ -172,11 +174,11 @@ fn start_over_with_stock(after_handshake: bool) {
     other.line.say(if after_handshake { b"greet" } else { b"stall" });
     wait_until(|| !after_handshake || is_taken(to, 0, 0));
     other.line.barrier();
-    assert!((0..COUNT).any(|_| !is_taken(to, 0, 1)));
+    let taken = (0..COUNT).position(|_| !is_taken(to, 0, 1)).expect("one is refused");
     linger();
     peer.paused.set(true);
     peer.av.remove(to).unwrap();
-    other.line.barrier();
+    other.line.say(&[taken as u8]);
     let to = other.line.meet(&peer);
     peer.paused.set(false);
     // Outlasts the pause before refused work is sent again.
