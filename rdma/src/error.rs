@@ -16,7 +16,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 impl Error {
     #[cold]
     pub fn new(call: &'static str, errno: c_int) -> Self {
-        Self { call, errno }
+        // Kernel drivers let this number of their own escape, and neither libc nor libfabric has a name for it.
+        const ENOTSUPP: c_int = 524;
+        Self { call, errno: if errno == ENOTSUPP { libc::EOPNOTSUPP } else { errno } }
     }
 
     /// The failure of a call that reports through `errno`. Some drivers forget to set it.
@@ -54,5 +56,10 @@ mod tests {
             assert_eq!(error.errno, libc::ENOMEM);
             assert!(error.to_string().starts_with("verb failed: Cannot allocate"));
         }
+    }
+
+    #[test]
+    fn the_kernels_own_refusal_has_a_name() {
+        assert_eq!(Error::check("verb", -524).unwrap_err().errno, libc::EOPNOTSUPP);
     }
 }
