@@ -12,8 +12,8 @@ use crate::memory::Region;
 use crate::memory::copy::CopyFailed;
 use crate::{DomainState, Pin, Segment};
 
-/// Below this, copying through the host costs less than mapping the sender's memory.
-const SHORTEST_EXPORT: usize = 128 << 10;
+/// Mapping and unmapping the sender's memory takes about as long as copying this much through the host, on an H100.
+const SHORTEST_EXPORT: usize = 1 << 20;
 const TARGET: Flags = Flags::REMOTE_READ.union(Flags::REMOTE_WRITE);
 
 /// Has the card copy between the host and registered GPU memory, and waits until it has.

@@ -57,8 +57,8 @@ fn a_failed_copy_fails_the_access_that_needed_it() {
 
 /// Closing an endpoint gives its buffers back, though its receiver may not have looked since.
 fn memory_that_was_taken_back_is_not_received() {
-    const SIZE: usize = 200_000;
-    let gpu = gpu("ipc");
+    const SIZE: usize = LONG_ENOUGH_FOR_IPC;
+    let gpu = unreachable_gpu();
     let stage = partner(|line| {
         let sender = peer_with(&gpu_hints(), Setup::default(), |_| ());
         line.meet(&sender);

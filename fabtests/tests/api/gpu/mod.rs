@@ -8,6 +8,7 @@ use std::rc::Rc;
 use crate::harness::*;
 
 pub const EVERYTHING: &str = "gpudirect,peer-memory,dma-buf,ipc";
+const LONG_ENOUGH_FOR_IPC: usize = 1_200_007;
 
 fn library(features: &str) -> std::path::PathBuf {
     // SAFETY: scenarios call this first, before any thread is started.
@@ -19,9 +20,13 @@ pub fn gpu(features: &str) -> Gpu {
     Gpu::open(&library(features))
 }
 
+fn uses_real_gpu() -> bool {
+    std::env::var_os("OXFAB_TEST_CUDA").is_some()
+}
+
 /// One that no card reaches. `OXFAB_TEST_CUDA=1` makes it this machine's own, with NVIDIA's driver.
 fn unreachable_gpu() -> Gpu {
-    if std::env::var_os("OXFAB_TEST_CUDA").is_none() {
+    if !uses_real_gpu() {
         return gpu("ipc");
     }
     // SAFETY: as in `library`.
@@ -259,8 +264,10 @@ fn no_driver_means_no_offer() {
 }
 
 fn processes_on_one_host_use_ipc() {
-    const SIZE: usize = 1_200_007;
-    let gpu = gpu("ipc");
+    const SIZE: usize = LONG_ENOUGH_FOR_IPC;
+    let gpu = unreachable_gpu();
+    // Only softgpu counts its calls.
+    let calls = |name| (!uses_real_gpu()).then(|| gpu.calls(name));
     let stage = partner(|line| {
         let sender = peer_with(&gpu_hints(), Setup::default(), |_| ());
         line.meet(&sender);
@@ -277,15 +284,15 @@ fn processes_on_one_host_use_ipc() {
         [true, true, false, true].map(|on_gpu| memory_with(gpu, on_gpu, &receiver, &vec![0; SIZE]));
     partner.line.swap_remote(target.remote());
 
-    let before = gpu.calls(c"cuMemcpy");
+    let before = calls(c"cuMemcpy");
     _ = (receiver.trecv(whole.buf, 1, 1), receiver.received());
-    assert_eq!(gpu.calls(c"cuMemcpy") - before, 1);
+    assert_eq!(calls(c"cuMemcpy"), before.map(|copies| copies + 1));
     receiver.trecv(short.buf.slice(0, 1000), 1, 1);
     assert_eq!(receiver.receive_outcome().unwrap_err().err, FI_ETRUNC);
     _ = (receiver.trecv(host.buf, 1, 1), receiver.received(), receiver.received());
     [whole, host, target].iter().for_each(|region| assert!(gpu.read(region.buf) == pattern(1, SIZE)));
     assert!(gpu.read(short.buf) == [pattern(1, 1000), vec![0; SIZE - 1000]].concat());
-    assert_eq!([gpu.calls(c"cuIpcOpen"), gpu.calls(c"cuIpcClose")], [3, 3]);
+    [c"cuIpcOpen", c"cuIpcClose"].into_iter().filter_map(calls).for_each(|count| assert_eq!(count, 3));
     partner.line.barrier();
     partner.finish();
 }
