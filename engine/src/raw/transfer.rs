@@ -160,7 +160,13 @@ impl<Q: Queue> Seat<Q> {
                     .inspect_err(|_| _ = member.receives.release(slot))
             },
         )
-        .map_err(|error| if self.shape.receive_depth == 0 { not_offered() } else { error })
+        .map_err(|error| if self.shares_receives() { not_offered() } else { error })
+    }
+
+    /// Only connections can, and saying so spares the others a test.
+    #[inline(always)]
+    fn shares_receives(&self) -> bool {
+        Q::CONNECTED.is_some() && self.shape.receive_depth == 0
     }
 
     /// Progress is automatic here, so an application that only injects need never read its CQ.
