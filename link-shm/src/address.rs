@@ -1,9 +1,9 @@
 //! Names: an endpoint's socket, and addresses for endpoints that have no card.
 
 use std::os::unix::fs::MetadataExt;
+use std::sync::LazyLock;
 
 use engine::Address;
-use once_cell::sync::Lazy;
 use rustix::net::SocketAddrUnix;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -16,7 +16,7 @@ const HOST_LEN: usize = 10;
 
 /// The start of the GID, which reads as a private IPv6 address. Abstract sockets reach as far as
 /// the network namespace, so that is what counts as a host.
-static HOST: Lazy<[u8; HOST_LEN]> = Lazy::new(|| {
+static HOST: LazyLock<[u8; HOST_LEN]> = LazyLock::new(|| {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::metadata("/proc/self/ns/net").map_or(0, |file| file.ino());
     let digest = digest(&[&boot, &namespace.to_le_bytes()]).to_be_bytes();

@@ -79,7 +79,7 @@ fn run(seed: u64) -> bool {
     victim.link.arm();
     victim.poll_until(|record| !record.lost.is_empty() && record.packets.iter().any(|(_, bytes)| bytes == b"last"));
     let record = &victim.record;
-    assert!(matches!(record.lost[..], [(peer, ..)] if peer == to_vandal), "seed {seed}");
+    std::assert_matches!(record.lost[..], [(peer, ..)] if peer == to_vandal, "seed {seed}");
     assert_eq!(record.done.len() + record.failed.len(), 1, "seed {seed}");
     for space in spaces {
         assert!(space[..64].iter().chain(&space[64 + data.len()..]).all(|&byte| byte == GUARD), "seed {seed}");

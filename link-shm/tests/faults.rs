@@ -54,7 +54,7 @@ fn chatter(address: Address, listener: &Address) {
     let peer = reach(&mut node, listener);
     let data = pattern(7, LARGE);
     let _pin = node.lend(peer, &data);
-    for index in 1.. {
+    for index in 1..=u64::MAX {
         node.send(peer, &pattern(index, index as usize * 37 % 3000));
         node.poll();
     }

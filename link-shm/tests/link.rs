@@ -120,7 +120,7 @@ fn packets_outlive_their_sender_and_come_before_its_loss() {
             receiver.open(&address);
         }
         receiver.poll_until(|record| !record.lost.is_empty());
-        assert!(matches!(receiver.record.lost[..], [(PeerId(0), 500, _)]));
+        std::assert_matches!(receiver.record.lost[..], [(PeerId(0), 500, _)]);
         assert!((0..).zip(&receiver.record.packets).all(|(index, (_, bytes))| *bytes == pattern(index, 100)));
     }
 }

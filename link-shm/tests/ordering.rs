@@ -137,7 +137,7 @@ fn send(side: &mut Side, budget: &mut Budget, len: usize, byte: u8) -> Sent {
     }
     let fill = |bytes: &mut [u8]| {
         bytes.fill(byte);
-        Ok::<_, std::convert::Infallible>(())
+        Ok::<_, !>(())
     };
     let Ok(sent) = side.send(len, fill, 0);
     if len > ring::INLINE {

@@ -59,7 +59,7 @@ pub extern "C" fn softgpu_fail_copies(count: u64) {
 }
 
 fn require(condition: bool, error: c_int) -> Result<(), c_int> {
-    condition.then_some(()).ok_or(error)
+    condition.ok_or(error)
 }
 
 fn current() -> usize {
@@ -174,7 +174,7 @@ driver! {
 
     fn cuMemcpy(to: u64, from: u64, len: usize) {
         require_context()?;
-        require(COPIES_TO_FAIL.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err(), ILLEGAL_ADDRESS)?;
+        require(COPIES_TO_FAIL.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err(), ILLEGAL_ADDRESS)?;
         let allocations = allocations();
         let (from, to) = allocations.reach(from, len).zip(allocations.reach(to, len)).ok_or(INVALID_VALUE)?;
         from.copy_to(to, len)

@@ -71,7 +71,9 @@ macro_rules! hook {
 }
 pub(crate) use hook;
 
-hook!([open, open64] (path: *const c_char, flags: c_int, mode: c_uint) -> c_int {
+hook!([open, open64] (path: *const c_char, flags: c_int, mut rest: ...) -> c_int {
+    let creates = flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE;
+    let mode = if creates { rest.next_arg::<c_uint>() } else { 0 };
     match card_at(path) {
         Some(card) => device::open(card).unwrap_or_else(fail),
         None => next!(c"open64" as unsafe extern "C" fn(*const c_char, c_int, ...) -> c_int)(path, flags, mode),

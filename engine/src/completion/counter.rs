@@ -68,7 +68,7 @@ impl shim::Counter for Counter {
             false if self.value(Tally::Errors) != errors => Err(Error::AVAILABLE),
             reached => Ok(reached),
         };
-        self.sources.block(timeout, attempt)?.then_some(()).ok_or(Error::TIMED_OUT)
+        self.sources.block(timeout, attempt)?.ok_or(Error::TIMED_OUT)
     }
 }
 

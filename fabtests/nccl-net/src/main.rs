@@ -1,6 +1,7 @@
 //! Drives an NCCL network plug-in as NCCL's proxy thread does. This process receives, and starts a
 //! second that sends.
 
+mod logger;
 mod plugin;
 
 use std::ffi::OsString;

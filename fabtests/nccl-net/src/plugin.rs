@@ -3,27 +3,23 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use fabric_client::Buf;
 use libloading::Library;
 
+use crate::logger;
+
 const PATIENCE: Duration = Duration::from_secs(30);
 const HOST_MEMORY: c_int = 1;
 const CUDA_MEMORY: c_int = 2;
-const WARNINGS: c_int = 2;
-const INFORMATION: c_int = 3;
 
 /// What a listener gives its peer.
 pub type Handle = [u8; 128];
 /// A communicator, a registration or a request.
 pub type Object = *mut c_void;
-
-unsafe extern "C" {
-    static mut nccl_net_log_level: c_int;
-    fn nccl_net_log(level: c_int, flags: u64, file: *const c_char, line: c_int, format: *const c_char, ...);
-}
 
 /// Neuron's `connect` and `accept` ignore the last argument, which they do not declare.
 #[derive(Clone, Copy)]
@@ -93,16 +89,16 @@ fn obtain(mut attempt: impl FnMut(&mut Object) -> Result<()>) -> Result<Object> 
 
 impl Plugin {
     pub fn open(path: &Path, verbose: bool) -> Result<Self> {
-        // SAFETY: the user vouches for the library, which stays loaded, and no other thread runs yet.
+        logger::VERBOSE.store(verbose, Relaxed);
+        // SAFETY: the user vouches for the library, which stays loaded.
         let plugin = unsafe {
-            nccl_net_log_level = if verbose { INFORMATION } else { WARNINGS };
             let library =
                 Box::leak(Box::new(Library::new(path).with_context(|| format!("loading {}", path.display()))?));
             let is_neuron = path.file_name().is_some_and(|name| name.to_string_lossy().contains("nccom"));
             Self(**library.get::<*const Table>(if is_neuron { "ncclNetPlugin_v5" } else { "ncclNetPlugin_v8" })?)
         };
         let mut count = 0;
-        call!(plugin, init(nccl_net_log as *const c_void));
+        call!(plugin, init(logger::log as *const c_void));
         call!(plugin, devices(&mut count));
         ensure!(count > 0, "the plug-in found no device");
         Ok(plugin)

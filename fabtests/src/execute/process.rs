@@ -103,7 +103,7 @@ impl Process {
     }
 
     pub fn log(&self) -> Result<String> {
-        Ok(String::from_utf8_lossy(&fs::read(&self.log)?).into_owned())
+        Ok(String::from_utf8_lossy_owned(fs::read(&self.log)?))
     }
 }
 

@@ -47,11 +47,11 @@ fn limits_are_enforced() {
         a.ep.atomic(sum, too_wide, OTHER, at, 1),
     ];
     for (index, outcome) in outcomes.into_iter().enumerate() {
-        assert!(matches!(refusal(outcome), FI_EINVAL | FI_EMSGSIZE), "call {index}: {outcome:?}");
+        std::assert_matches!(refusal(outcome), FI_EINVAL | FI_EMSGSIZE, "call {index}");
     }
     for (datatype, op) in [(FI_FLOAT, FI_BXOR), (99, FI_SUM), (FI_UINT8, 99), (FI_UINT8, FI_CSWAP)] {
         let outcome = a.ep.atomic(Atomic { datatype, op }, Buf::new(16), OTHER, at, 1);
-        assert!(matches!(refusal(outcome), FI_EINVAL | FI_EOPNOTSUPP), "{datatype} {op}");
+        std::assert_matches!(refusal(outcome), FI_EINVAL | FI_EOPNOTSUPP, "{datatype} {op}");
     }
     a.deliver(OTHER, &b, 8);
     a.assert_quiet();
@@ -61,7 +61,7 @@ fn an_endpoint_must_be_bound_and_enabled() {
     let a = peer();
     a.meet(&a).unwrap();
     let ep = a.domain.endpoint(&a.info).unwrap();
-    assert!(matches!(refusal(ep.enable()), FI_ENOAV | FI_ENOCQ | FI_EOPBADSTATE));
+    std::assert_matches!(refusal(ep.enable()), FI_ENOAV | FI_ENOCQ | FI_EOPBADSTATE);
     ep.bind(&a.av, 0).unwrap();
     assert_eq!(refusal(ep.enable()), FI_ENOCQ);
     ep.bind(&a.rx, FI_TRANSMIT | FI_RECV).unwrap();

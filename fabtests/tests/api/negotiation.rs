@@ -166,7 +166,7 @@ fn nccl_send_receive() {
     let in_order = [FI_OPT_EFA_SENDRECV_IN_ORDER_ALIGNED_128_BYTES, FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES];
     for option in in_order {
         let outcome = node.ep.setopt(option, true).map_err(|error| error.code);
-        assert!(matches!(outcome, Ok(()) | Err(FI_EOPNOTSUPP | FI_ENOPROTOOPT)), "{option}: {outcome:?}");
+        std::assert_matches!(outcome, Ok(()) | Err(FI_EOPNOTSUPP | FI_ENOPROTOOPT), "{option}");
     }
     node.ep.enable().unwrap();
     assert!(node.ep.name().unwrap().len() <= 56);

@@ -61,7 +61,7 @@ fn direct_sends_by_every_call() {
         }
     }
     let too_long = a.register(Buf::new(largest + 1)).buf;
-    assert!(matches!(refusal(a.ep.send(too_long, OTHER, context())), FI_EINVAL | FI_EMSGSIZE));
+    std::assert_matches!(refusal(a.ep.send(too_long, OTHER, context())), FI_EINVAL | FI_EMSGSIZE);
     a.assert_quiet();
 }
 

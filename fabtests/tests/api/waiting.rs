@@ -72,7 +72,7 @@ fn signal_ends_a_wait() {
         let waiter = scope.spawn(|| node.rx.wait(-1));
         sleep(Duration::from_millis(20));
         node.rx.signal().unwrap();
-        assert!(matches!(waiter.join().unwrap(), Ok(None) | Err(Error { code: FI_ECANCELED, .. })));
+        std::assert_matches!(waiter.join().unwrap(), Ok(None) | Err(Error { code: FI_ECANCELED, .. }));
     });
     assert!(start.elapsed() < deadline());
 }

@@ -27,7 +27,7 @@ fn succeed(command: &mut Command) -> String {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let output = command.output().unwrap();
-    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    let [out, errors] = [output.stdout, output.stderr].map(String::from_utf8_lossy_owned);
     assert!(output.status.success(), "{command:?}\n{out}\n{errors}");
     out
 }

@@ -6,10 +6,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, LazyLock};
 use std::thread;
-
-use once_cell::sync::Lazy;
 
 use super::maps;
 use super::userfault::Userfault;
@@ -37,7 +35,7 @@ pub(super) struct Monitor {
 impl Monitor {
     /// The process's monitor, started at first use. `None` where it cannot run, as in a forked child.
     pub fn get() -> Option<&'static Self> {
-        static MONITOR: Lazy<Option<Arc<Monitor>>> = Lazy::new(|| {
+        static MONITOR: LazyLock<Option<Arc<Monitor>>> = LazyLock::new(|| {
             let explain = |error: &Error| {
                 log::info!(
                     "the registration cache is off, so large unregistered buffers are pinned anew \

@@ -1,9 +1,9 @@
 //! librdmacm, opened at run time so that hosts which make no connections need not have it.
 
 use std::ffi::{c_int, c_void};
+use std::sync::LazyLock;
 
 use libloading::Library;
-use once_cell::sync::Lazy;
 
 pub use bindings::*;
 
@@ -57,7 +57,7 @@ functions! {
 
 impl Librdmacm {
     pub fn get() -> Result<&'static Self> {
-        static LIBRDMACM: Lazy<Option<Librdmacm>> = Lazy::new(|| {
+        static LIBRDMACM: LazyLock<Option<Librdmacm>> = LazyLock::new(|| {
             Librdmacm::load().inspect_err(|error| log::warn!("connections need librdmacm: {error:?}")).ok()
         });
         LIBRDMACM.as_ref().ok_or_else(|| Error::new("opening librdmacm.so.1", libc::ELIBACC))

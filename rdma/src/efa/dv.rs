@@ -4,9 +4,9 @@
 //! accepts a longer structure whose extra bytes are zero.
 
 use std::ffi::c_int;
+use std::sync::LazyLock;
 
 use libloading::Library;
-use once_cell::sync::Lazy;
 
 use crate::{Error, Result, sys};
 
@@ -135,7 +135,7 @@ pub(crate) struct Libefa {
 
 impl Libefa {
     pub fn get() -> Result<&'static Self> {
-        static LIBEFA: Lazy<Option<Libefa>> = Lazy::new(|| {
+        static LIBEFA: LazyLock<Option<Libefa>> = LazyLock::new(|| {
             let explain = |error: &_| log::warn!("libefa of rdma-core 44 or later is needed: {error:?}");
             Libefa::load().inspect_err(explain).ok()
         });

@@ -44,7 +44,7 @@ impl Ring {
     pub fn advance(&mut self, new_lap: impl FnOnce(&Self)) {
         self.next = self.next.wrapping_add(self.entry_size);
         if self.next == self.end {
-            rarely();
+            std::hint::cold_path();
             new_lap(self);
             self.next = self.first;
         }
@@ -81,8 +81,3 @@ impl Doorbell {
         unsafe { self.0.write_volatile(value) }
     }
 }
-
-/// Keeps the branch that calls it out of the way.
-#[cold]
-#[inline(always)]
-fn rarely() {}

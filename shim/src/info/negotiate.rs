@@ -183,8 +183,7 @@ fn check_limits(offer: &Offer, hints: &Info) -> Verdict {
 fn check_promises(offer: &Offer, hints: &Info) -> Verdict {
     let info = &offer.info;
     let with_memory = |size| if hints.caps.intersects(MEMORY) { size } else { 0 };
-    let tag_bits =
-        |format: u64| if hints.caps.contains(Flags::TAGGED) { 64 - format.leading_zeros() as usize } else { 0 };
+    let tag_bits = |format: u64| if hints.caps.contains(Flags::TAGGED) { format.bit_width() as usize } else { 0 };
     for (field, wanted, most) in [
         ("protocol_version", hints.protocol_version as usize, info.protocol_version as usize),
         ("max_msg_size", hints.max_message_size, info.max_message_size),

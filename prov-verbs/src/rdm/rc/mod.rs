@@ -301,7 +301,8 @@ impl Link for RcLink {
             Direction::Write { data } => rdma_entry(Kind::Write, post, remote, data),
         };
         let fill = |slot: &mut [u8]| {
-            for (bytes, &Segment { buffer, key }) in slot.chunks_exact_mut(size_of::<Listed>()).zip(local) {
+            let (places, _) = slot.as_chunks_mut::<{ size_of::<Listed>() }>();
+            for (bytes, &Segment { buffer, key }) in places.iter_mut().zip(local) {
                 let part = Listed { address: buffer.address(), keys: key, len: buffer.len() as u32 };
                 bytes.copy_from_slice(part.as_bytes());
             }
