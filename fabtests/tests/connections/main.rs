@@ -15,6 +15,10 @@ use std::process::Command;
 
 const IN_GUEST: &str = "OXFAB_TEST_IN_GUEST";
 
+fn build_directory() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_fabtests")).parent().unwrap()
+}
+
 /// True inside the guest. Outside, it runs `test` there and checks that it passed.
 fn is_in_guest(test: &str) -> bool {
     if env::var_os(IN_GUEST).is_some() {
@@ -25,7 +29,7 @@ fn is_in_guest(test: &str) -> bool {
         .arg(&this)
         .args(["--exact", test, "--nocapture", "--include-ignored"])
         .envs([(IN_GUEST, "1"), ("RXE_TIMEOUT", "900")])
-        .env("FI_PROVIDER_PATH", this.ancestors().nth(2).unwrap())
+        .env("FI_PROVIDER_PATH", build_directory())
         .env_remove("FI_PROVIDER")
         .output()
         .unwrap();

@@ -30,7 +30,7 @@ fn counted(name: &CStr, work: impl FnOnce()) -> c_int {
 }
 
 fn gpu_network() -> (Gpu, Network) {
-    let gpu = Gpu::open(&std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("libsoftgpu.so"));
+    let gpu = Gpu::open(&crate::build_directory().join("libsoftgpu.so"));
     let hints = hints().with(|hints| {
         hints.caps |= FI_HMEM;
         hints.domain_mut().mr_mode |= FI_MR_HMEM;

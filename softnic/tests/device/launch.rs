@@ -1,4 +1,5 @@
 //! Runs a test's body in a copy of the test program that softnic has started.
+//! Only `cargo build` puts the library beside the launcher, so run that first.
 
 use std::env;
 use std::ffi::{CString, c_char, c_int};
@@ -21,8 +22,9 @@ impl Installation {
     pub fn new() -> Self {
         let installation = Self(TempDir::new().unwrap());
         fs::set_permissions(installation.0.path(), Permissions::from_mode(0o755)).unwrap();
-        installation.add(Path::new(env!("CARGO_BIN_EXE_softnic")), "bin");
-        installation.add(&env::current_exe().unwrap().with_file_name("libsoftnic.so"), "lib/softnic");
+        let launcher = Path::new(env!("CARGO_BIN_EXE_softnic"));
+        installation.add(launcher, "bin");
+        installation.add(&launcher.with_file_name("libsoftnic.so"), "lib/softnic");
         installation
     }
 

@@ -3,7 +3,7 @@
 use std::env;
 use std::ffi::{CString, c_char, c_int};
 use std::io::{Read, Seek};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -71,9 +71,8 @@ pub fn is_stock() -> bool {
     env::var_os(STOCK_VARIABLE).is_some()
 }
 
-pub fn build_directory() -> PathBuf {
-    let test = env::current_exe().unwrap();
-    test.ancestors().nth(2).unwrap().to_owned()
+pub fn build_directory() -> &'static Path {
+    Path::new(env!("CARGO_BIN_EXE_fabtests")).parent().unwrap()
 }
 
 /// The words that put a command under softnic.

@@ -44,7 +44,7 @@ fn in_guest(name: &str, scenario: fn()) {
         .arg(&test)
         .args(["--exact", name, "--nocapture", "--include-ignored"])
         .envs([("OXFAB_TEST_LINK", LINK), ("FI_VERBS_ENABLE_SHM_TRANSFER", "0"), ("FI_LOG_LEVEL", "warn")])
-        .env("FI_PROVIDER_PATH", test.ancestors().nth(2).unwrap())
+        .env("FI_PROVIDER_PATH", build_directory())
         .output()
         .unwrap();
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
