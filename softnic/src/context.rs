@@ -32,7 +32,7 @@ pub struct Context {
 
 impl Context {
     /// Returns the descriptor for libibverbs. It is one of the context's file, so the keys that the
-    /// driver maps are file offsets, and an ioctl fails in the way that selects the write() protocol.
+    /// driver maps are file offsets.
     pub fn open(card: &mut Card, device: u16) -> Result<(RawFd, Self), Errno> {
         let port = card.options.port(device);
         let marker = faults::down_marker(&card.fabric, port.lid);

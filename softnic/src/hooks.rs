@@ -3,7 +3,7 @@
 //! Every process of the command calls these, from any thread or signal handler, so telling that a
 //! call is not ours takes no lock.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint, c_ulong, c_void};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -120,6 +120,15 @@ hook!([write] (fd: c_int, bytes: *const c_void, length: usize) -> isize {
         Ok(length as isize)
     });
     outcome.unwrap_or_else(|error| fail(error) as isize)
+});
+
+hook!([ioctl] (fd: c_int, request: c_ulong, mut rest: ...) -> c_int {
+    const RDMA_VERBS_IOCTL: c_ulong = 0xc018_1b01;
+    // This answer selects the write() protocol. The kernel would give it too, but qemu-user does not.
+    if request == RDMA_VERBS_IOCTL && is_ours(fd) {
+        return fail(Errno::NOTTY);
+    }
+    next!(c"ioctl" as unsafe extern "C" fn(c_int, c_ulong, ...) -> c_int)(fd, request, rest.next_arg::<*mut c_void>())
 });
 
 hook!([close] (fd: c_int) -> c_int {
