@@ -7,7 +7,7 @@ pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use rustix::mm::{Advice, madvise};
 
 use crate::cache;
-pub use crate::cache::{copy, cycles};
+pub use crate::cache::{copy, cycles, stream};
 
 /// The slots that a ring has room for. A power of two.
 pub const SLOTS: usize = 1024;

@@ -79,6 +79,8 @@ mod primitive {
         to.copy_from_slice(from);
     }
 
+    pub use self::copy as stream;
+
     pub fn cycles() -> u64 {
         0
     }

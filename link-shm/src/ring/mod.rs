@@ -5,6 +5,7 @@
 //! says where. The writer alone decides where things go, and takes memory as traffic calls for it.
 //! Neither side ever waits for the other, or trusts what the other wrote.
 
+mod gauge;
 mod reader;
 mod writer;
 

@@ -5,8 +5,9 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use super::gauge::Gauge;
 use super::*;
-use crate::primitive::{FIRST_SLOTS, PAGE, SLOT_STEP, Span, copy, fence};
+use crate::primitive::{FIRST_SLOTS, PAGE, SLOT_STEP, Span, fence};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -52,6 +53,7 @@ pub struct Writer<M> {
     burst: usize,
     /// `consumed` and `held` when something last found no room.
     refused_at: (u64, bool),
+    gauge: Gauge,
 }
 
 impl<M: Deref<Target = Shared>> Writer<M> {
@@ -71,6 +73,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             held: false,
             burst: 0,
             refused_at: (0, false),
+            gauge: Gauge::default(),
         }
     }
 
@@ -108,7 +111,8 @@ impl<M: Deref<Target = Shared>> Writer<M> {
             self.room.start += SLACK;
         }
         // SAFETY: the reader has released the current chunk.
-        unsafe { self.memory.bodies.0.span(self.room.start + len, payload.len()) }.write(|body| copy(payload, body));
+        let body = unsafe { self.memory.bodies.0.span(self.room.start + len, payload.len()) };
+        body.write(|body| self.gauge.copy(payload, body));
     }
 
     /// Where a packet's first `len` bytes go. `has_room` or `reserve` must have agreed to it.
@@ -168,7 +172,7 @@ impl<M: Deref<Target = Shared>> Writer<M> {
 
     /// Uses idle time to make the next packet quick to write, if it is about `len` bytes long.
     pub fn prepare(&mut self, len: usize, budget: &mut Budget) {
-        if self.reserve_body(len + SLACK, budget).is_ok() {
+        if !self.gauge.would_stream(len) && self.reserve_body(len + SLACK, budget).is_ok() {
             // SAFETY: the reader has released the current chunk.
             unsafe { self.memory.bodies.0.span(self.room.start, len.next_multiple_of(LINE)) }.claim();
         }
