@@ -176,7 +176,7 @@ fn a_stopped_peer_is_not_dead() {
     other.line.meet(&a);
     a.tsend(outbox(8, 8), 1, 1);
     a.sent();
-    other.signal(libc::SIGSTOP);
+    other.stop();
     post(|| a.ep.trecv(inbox(8), OTHER, 2, 0, 2));
     let mut unsent = PROTOCOL_SIZES.into_iter().peekable();
     let start = std::time::Instant::now();
@@ -185,7 +185,7 @@ fn a_stopped_peer_is_not_dead() {
         std::thread::sleep(std::time::Duration::from_millis(5));
         progress();
     }
-    other.signal(libc::SIGCONT);
+    other.resume();
     unsent.for_each(|size| a.tsend(outbox(size, size), 1, 1));
     a.sent_contexts(PROTOCOL_SIZES.len());
     assert_eq!(a.received().context, 2);

@@ -5,10 +5,11 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
+use std::time::Duration;
 
 use fabric_client::{Node, Remote, sys::fi_addr_t};
 
-use super::{STOCK_VARIABLE, check_guards, rerun, softnic, wait_until};
+use super::{STOCK_VARIABLE, check_guards, pause, rerun, softnic, wait_until};
 
 const PARTNER_VARIABLE: &str = "OXFAB_TEST_PARTNER";
 
@@ -113,7 +114,17 @@ pub struct Partner {
 }
 
 impl Partner {
-    pub fn signal(&self, signal: i32) {
+    /// Lets the last exchange end first. Stopped inside softnic, the partner would hold a lock that we need.
+    pub fn stop(&self) {
+        pause(Duration::from_millis(200));
+        self.signal(libc::SIGSTOP);
+    }
+
+    pub fn resume(&self) {
+        self.signal(libc::SIGCONT);
+    }
+
+    fn signal(&self, signal: i32) {
         // SAFETY: the child has not been reaped, so the id is still its own.
         assert_eq!(unsafe { libc::kill(self.child.id() as i32, signal) }, 0);
     }
@@ -134,6 +145,9 @@ impl Partner {
 
 impl Drop for Partner {
     fn drop(&mut self) {
+        if let (true, Ok(Some(status))) = (std::thread::panicking(), self.child.try_wait()) {
+            eprintln!("the partner had ended, with {status}");
+        }
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }

@@ -138,6 +138,14 @@ pub fn linger() {
     (0..100).for_each(|_| progress());
 }
 
+pub fn pause(duration: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < duration {
+        std::thread::sleep(Duration::from_millis(2));
+        progress();
+    }
+}
+
 /// Repeats a call while it gives `-FI_EAGAIN`.
 #[track_caller]
 pub fn try_post(mut call: impl FnMut() -> Result) -> Result {

@@ -1,7 +1,7 @@
 //! How connections begin and end.
 
 use std::net::UdpSocket;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{connected, logged};
 use crate::harness::*;
@@ -22,14 +22,6 @@ scenarios! { [rc]:
     a_forked_child_may_close_and_exit,
     the_control_thread_sleeps_and_ends,
     two_thousand_clients_leave_nothing,
-}
-
-fn pause(duration: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < duration {
-        std::thread::sleep(Duration::from_millis(2));
-        progress();
-    }
 }
 
 fn native_entries_come_first() {
@@ -184,14 +176,14 @@ fn a_stopped_peer_outlasts_the_timeout() {
     let stage = partner(echo_until_killed);
     let a = peer();
     let other = start_echo(&stage, &a);
-    other.signal(libc::SIGSTOP);
+    other.stop();
     pause(Duration::from_millis(200));
     let (out, into) = (word(3), inbox(8));
     post(|| a.ep.trecv(into, OTHER, 1, 0, 1));
     (0..COUNT).for_each(|_| a.tsend(out, 1, 1));
     pause(Duration::from_secs(3));
     assert!(a.backlog()[0] < COUNT && a.backlog()[1] == 0, "{:?}", a.backlog());
-    other.signal(libc::SIGCONT);
+    other.resume();
     assert_eq!((a.sent_contexts(COUNT).len(), a.received().len), (COUNT, 8));
 }
 
