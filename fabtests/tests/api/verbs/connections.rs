@@ -237,11 +237,17 @@ fn two_thousand_clients_leave_nothing() {
         }
         ways.iter().for_each(|(from, to, _)| from.av.remove(*to).unwrap());
     };
-    let usage = || (std::fs::read_dir("/proc/self/fd").unwrap().count(), memory("RssAnon:"));
+    let usage = || {
+        // SAFETY: it only reads malloc's counts.
+        let heap = unsafe { libc::mallinfo2() };
+        [std::fs::read_dir("/proc/self/fd").unwrap().count(), heap.uordblks + heap.hblkhd, memory("RssAnon:")]
+    };
     (0..50).for_each(|_| visit());
     let before = usage();
     // Far more than the card has queue pairs.
     (50..2000).for_each(|_| visit());
     let after = usage();
-    assert!(after.0 <= before.0 && after.1 <= before.1 + (512 << 10), "{before:?} grew to {after:?}");
+    // malloc may keep one client's freed pages, up to 1.5 MB. A page left by each would be 8 MB.
+    let slack = [0, 128 << 10, 4 << 20];
+    assert!((0..3).all(|kind| after[kind] <= before[kind] + slack[kind]), "{before:?} grew to {after:?}");
 }
