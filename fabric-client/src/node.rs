@@ -27,8 +27,6 @@ pub struct Node {
     pub ep: Endpoint,
     pub tx: Cq,
     pub rx: Cq,
-    /// `tx` and `rx` are the same queue.
-    pub one_cq: bool,
     pub av: Av,
     pub domain: Domain,
     pub fabric: Fabric,
@@ -64,7 +62,7 @@ impl Node {
         ep.bind(&av, 0)?;
         ep.bind(&tx, FI_TRANSMIT | setup.bind_flags)?;
         ep.bind(&rx, FI_RECV | setup.bind_flags)?;
-        Ok(Self { ep, tx, rx, one_cq: setup.one_cq, av, domain, fabric, info })
+        Ok(Self { ep, tx, rx, av, domain, fabric, info })
     }
 
     /// Inserts `other` into this node's address vector.

@@ -125,7 +125,7 @@ fn client_churn_leaves_nothing() {
         drop(client);
         server.av.remove(addr).unwrap();
     };
-    let usage = || (std::fs::read_dir("/proc/self/fd").unwrap().count(), memory("VmRSS:"));
+    let usage = || (open_descriptors(), memory("VmRSS:"));
     (0..20).for_each(|_| visit());
     let before = usage();
     // More than a card has queue pairs.

@@ -127,11 +127,9 @@ fn polling_allocates_nothing() {
     let (a, b) = pair();
     a.deliver(OTHER, &b, 8);
     linger();
-    // SAFETY: mallinfo2 has no preconditions.
-    let in_use = || unsafe { libc::mallinfo2() }.uordblks;
-    let (before, mut entries) = (in_use(), [fi_cq_tagged_entry::default(); 4]);
+    let (before, mut entries) = (live_heap(), [fi_cq_tagged_entry::default(); 4]);
     for _ in 0..1_000_000 {
         assert_eq!(b.rx.read(&mut entries), Ok(0));
     }
-    assert_eq!(in_use(), before);
+    assert_eq!(live_heap(), before);
 }

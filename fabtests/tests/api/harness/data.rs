@@ -75,3 +75,14 @@ pub fn memory(field: &str) -> usize {
     let kilobytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB")).unwrap();
     kilobytes.trim().parse::<usize>().unwrap() * 1024
 }
+
+/// The bytes that malloc has handed out and not had back.
+pub fn live_heap() -> usize {
+    // SAFETY: mallinfo2 has no preconditions.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
+pub fn open_descriptors() -> usize {
+    std::fs::read_dir("/proc/self/fd").unwrap().count()
+}

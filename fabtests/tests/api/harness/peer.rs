@@ -99,7 +99,8 @@ pub fn introduce(a: Rc<Peer>, b: Rc<Peer>) -> (Rc<Peer>, Rc<Peer>) {
 pub fn progress() {
     let mut found = false;
     for peer in PEERS.with_borrow(|peers| peers.iter().filter_map(Weak::upgrade).collect::<Vec<_>>()) {
-        let cqs = [&peer.tx, &peer.rx].into_iter().take(if peer.one_cq { 1 } else { 2 });
+        // A shared queue is read once, or an entry that came between two reads would be filed as a receive.
+        let cqs = [&peer.tx, &peer.rx].into_iter().take(if peer.tx.raw() == peer.rx.raw() { 1 } else { 2 });
         for (cq, queue) in cqs.zip(&peer.queues).filter(|_| !peer.paused.get()) {
             while let Some(outcome) = cq.next().unwrap() {
                 queue.borrow_mut().push_back(outcome);

@@ -237,11 +237,7 @@ fn two_thousand_clients_leave_nothing() {
         }
         ways.iter().for_each(|(from, to, _)| from.av.remove(*to).unwrap());
     };
-    let usage = || {
-        // SAFETY: it only reads malloc's counts.
-        let heap = unsafe { libc::mallinfo2() };
-        [std::fs::read_dir("/proc/self/fd").unwrap().count(), heap.uordblks + heap.hblkhd, memory("RssAnon:")]
-    };
+    let usage = || [open_descriptors(), live_heap(), memory("RssAnon:")];
     (0..50).for_each(|_| visit());
     let before = usage();
     // Far more than the card has queue pairs.
